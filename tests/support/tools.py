@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-TOOLS = Path(__file__).resolve().parents[2] / ".tools"
+TOOLS = (Path(__file__).resolve().parents[2] / ".tools").resolve()  # git worktrees may share one through a link
 MASTRA = "@mastra/core@1.85.0"
 
 T = TypeVar("T")
