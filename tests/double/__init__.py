@@ -14,11 +14,15 @@ Arrange, with full resource names, unseen by roles, quota, faults and the call l
     service.publish(topic, b"data", ordering_key="run", attributes={"a": "b"})
     service.settings.role = "publisher", "subscriber"      # or settings.tokens["secret"] = "viewer"
     service.grant("subscriber", "secret", on=name)         # to one bearer token, on one resource or project
+    service.set_schema(topic, lambda body: b"bad" not in body)
+    service.seek(name, service.now() - 60)                 # back only with the topic's or the subscription's retention
 
 Break. Each of the first group returns a `Fault`, which has `hits` and `lift()` and is a context manager:
 
     service.faults.refuse("Publish", StatusCode.UNAVAILABLE, times=2, when=lambda call: ..., after=True)
     service.faults.delay("Acknowledge", 0.2); service.faults.stall("CreateTopic")
+    service.faults.ignore("Publish")                                   # no answer, until the client gives up
+    service.faults.empty_pulls()                                       # though messages wait
     service.faults.fail_acks("TRANSIENT_FAILURE_OTHER", times=3)       # exactly-once results
     service.faults.lose_acks(times=1)                                  # answered OK, yet the message returns
     service.faults.chaos(seed=7)
@@ -27,6 +31,10 @@ Break. Each of the first group returns a `Fault`, which has `hits` and `lift()` 
     service.mute_streams()                         # open, but dead
     service.restart(); with service.outage(): ...  # same port, same state
     service.duplicate(); service.expire_leases(); service.advance(32 * DAY); service.wipe()
+
+Be slow to take effect, for so many seconds of the clock that `advance` moves:
+
+    Service(creation_delay=5, miss_delay=60, reuse_delay=120, deletion_delay=90, grant_delay=420, seek_delay=60)
 
 Look:
 
@@ -43,7 +51,7 @@ Easy to trip over:
 - A stream says nothing until it has a message, or a ping to answer under `protocol_version` 1.
 - The 101st call on a connection waits in the client, so it shows as a hang and not as a violation.
 - Exactly-once results travel in trailers, and a few dozen of them outgrow gRPC's default `grpc.max_metadata_size`.
-- Push, snapshots, seek, schemas and detaching are not served. A push configuration is checked and stored.
+- Push, snapshots, schema resources and detaching are not served. A push configuration is checked and stored.
 """
 
 from .backlog import Stats

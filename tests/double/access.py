@@ -1,6 +1,7 @@
 """Who may do what: roles held everywhere, and IAM policies on projects and resources."""
 
 from collections import defaultdict
+from collections.abc import Callable
 
 from google.iam.v1 import policy_pb2
 from grpc import StatusCode
@@ -32,8 +33,11 @@ ROLES = {
 class Access:
     """A bearer token is its own identity: the member `serviceAccount:abc` is whoever sends the token `abc`."""
 
-    def __init__(self, settings: Settings):
+    def __init__(self, settings: Settings, now: Callable[[], float]):
         self._settings = settings
+        self._now = now
+        self._holds_from: dict[str, dict[tuple[str, str], float]] = {}
+        """By resource, then by role and identity."""
         self.policies = defaultdict(lambda: policy_pb2.Policy(version=1, etag=b"0"))
 
     def authenticate(self, token: str | None) -> tuple[str, ...]:
@@ -68,15 +72,24 @@ class Access:
         for binding in policy.bindings:
             known = binding.role in (f"roles/pubsub.{role}" for role in ROLES)
             require(known, f"Role {binding.role} is not supported for this resource.")
+        earlier, soon = self._holds_from.get(resource, {}), self._now() + self._settings.grant_delay
+        grants = [
+            (binding.role.removeprefix("roles/pubsub."), member.partition(":")[2])
+            for binding in policy.bindings
+            for member in binding.members
+        ]
+        self._holds_from[resource] = {grant: earlier.get(grant, soon) for grant in grants}
         etag = b"%d" % (int(current.etag) + 1)
         self.policies[resource] = policy_pb2.Policy(version=1, etag=etag, bindings=policy.bindings)
         return self.policies[resource]
 
+    def forget(self, resource: str) -> None:
+        self.policies.pop(resource, None)
+        self._holds_from.pop(resource, None)
+
     def _bound(self, identity: str | None, permission: str, resource: str) -> bool:
         return any(
-            permission in ROLES[binding.role.removeprefix("roles/pubsub.")]
-            and any(member.partition(":")[2] == identity for member in binding.members)
+            holder == identity and permission in ROLES[role] and since <= self._now()
             for scope in (resource, project_of(resource))
-            if scope in self.policies
-            for binding in self.policies[scope].bindings
+            for (role, holder), since in self._holds_from.get(scope, {}).items()
         )

@@ -1,5 +1,6 @@
 """The messages of one subscription: their order, their leases and who holds them. No I/O, no clock, no policy."""
 
+import heapq
 import math
 import random
 from collections import OrderedDict, deque
@@ -11,6 +12,8 @@ from typing import Any
 from .settings import Settings
 
 RESPONSE_BYTES = 10_000_000
+DELIVERIES_PER_SEEK = 1_000_000
+"""Each seek numbers deliveries from a new multiple of this, so that no earlier ack id fits."""
 
 
 @dataclass(slots=True)
@@ -73,6 +76,36 @@ class Entry:
     acked: bool = False
 
 
+class Calendar:
+    """What falls due when. The things of one request share a time, so the heap grows by requests, not by messages."""
+
+    def __init__(self):
+        self._times: list[float] = []
+        self._due: dict[float, dict[Any, None]] = {}
+
+    @property
+    def next(self) -> float:
+        return self._times[0] if self._times else math.inf
+
+    def add(self, time: float, thing) -> None:
+        if time not in self._due:
+            self._due[time] = {}
+            heapq.heappush(self._times, time)
+        self._due[time][thing] = None
+
+    def remove(self, time: float | None, thing) -> None:
+        if things := self._due.get(time):
+            things.pop(thing, None)
+            if not things:
+                things.clear()  # Only this gives a dict's table back.
+
+    def pop(self, now: float) -> list[Any]:
+        things = []
+        while self.next <= now:
+            things += self._due.pop(heapq.heappop(self._times))
+        return things
+
+
 class Backlog:
     def __init__(self, settings: Settings, rng: random.Random):
         self._settings = settings
@@ -83,15 +116,28 @@ class Backlog:
         self.entries: dict[int, Entry] = {}
         self.leased: dict[int, Entry] = {}
         self.stats = Stats()
-        self.next_due = math.inf
+        self._lease_ends = Calendar()
+        self._rest_ends = Calendar()
+        self._first_delivery = 0
+
+    @property
+    def next_due(self) -> float:
         """No lease or backoff ends before this."""
+        return min(self._lease_ends.next, self._rest_ends.next)
+
+    def reset(self) -> None:
+        """Drops every message, with its lease and its count of attempts."""
+        for entry in list(self.entries.values()):
+            if entry.id in self.entries:  # Acked ones go with the one before them.
+                self.remove(entry)
+        self._first_delivery += DELIVERIES_PER_SEEK
 
     def add(self, message, size: int, key: str) -> None:
         if not key:
             lane = Lane(key, [])  # An empty deque takes over 600 bytes.
         elif (lane := self._lanes.get(key)) is None:
             lane = self._lanes[key] = Lane(key, deque())
-        entry = Entry(int(message.message_id), message, size, lane)
+        entry = Entry(int(message.message_id), message, size, lane, self._first_delivery, self._first_delivery + 1)
         self.entries[entry.id] = entry
         lane.entries.append(entry)
         self._file(lane)
@@ -119,8 +165,9 @@ class Backlog:
                 self._file(lane)
 
     def extend(self, entry: Entry, deadline: float) -> None:
+        self._lease_ends.remove(entry.deadline, entry)
         entry.deadline = deadline
-        self.next_due = min(self.next_due, deadline)
+        self._lease_ends.add(deadline, entry)
 
     def ack(self, entry: Entry) -> None:
         entry.acked = True
@@ -147,17 +194,16 @@ class Backlog:
             self._release(last)
         if not_before:
             self._resting[lane] = max(not_before, self._resting.get(lane, 0))
-            self.next_due = min(self.next_due, not_before)
+            self._rest_ends.add(self._resting[lane], lane)
         self._file(lane)
 
     def due(self, now: float) -> list[Entry]:
         """Ends the backoffs that are over, and returns the entries whose leases are."""
-        for lane in [lane for lane, until in self._resting.items() if until <= now]:
-            del self._resting[lane]
-            self._file(lane)
-        running = [entry.deadline for entry in self.leased.values() if entry.deadline > now]
-        self.next_due = min([*running, *self._resting.values()], default=math.inf)
-        return [entry for entry in self.leased.values() if entry.deadline <= now]
+        for lane in self._rest_ends.pop(now):
+            if self._resting.get(lane, math.inf) <= now:
+                del self._resting[lane]
+                self._file(lane)
+        return self._lease_ends.pop(now)
 
     def _lease(self, entry: Entry, consumer: Consumer, now: float) -> None:
         lane = entry.lane
@@ -175,6 +221,7 @@ class Backlog:
     def _release(self, entry: Entry) -> None:
         if self.leased.pop(entry.id, None) is None:
             return
+        self._lease_ends.remove(entry.deadline, entry)
         entry.deadline = None
         lane = entry.lane
         lane.holder.messages -= 1

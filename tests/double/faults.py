@@ -20,6 +20,8 @@ RETRYABLE = (
     StatusCode.UNKNOWN,
 )
 
+INJECTED = "The service was unable to fulfill your request (injected)."
+
 Predicate = Callable[[Any], bool]
 
 
@@ -58,18 +60,38 @@ class Faults:
         self._rng = rng
         self._hooks: dict[str, list[tuple[Fault, Predicate, Any]]] = {}
 
-    def refuse(self, method: str, code=StatusCode.UNAVAILABLE, *, times=1, when=None, after=False) -> Fault:
-        """Fails the next calls with a status."""
-        return self._on_call(Fault(times), method, when, after, lambda: _refuse(code))
+    def refuse(
+        self, method: str, code=StatusCode.UNAVAILABLE, *, times=1, when=None, after=False, message=INJECTED, reason=""
+    ) -> Fault:
+        """Fails the next calls with a status. A `reason`, such as "SERVICE_DISABLED", is sent as ErrorInfo."""
+        return self._on_call(Fault(times), method, when, after, lambda _: _refuse(code, message, reason))
 
     def delay(self, method: str, seconds: float | None, *, times=None, when=None, after=False) -> Fault:
         """Holds calls for some real seconds. They take effect even if the client has given up by then."""
         fault = Fault(times)
-        return self._on_call(fault, method, when, after, lambda: fault.lifted.wait(seconds))
+        return self._on_call(fault, method, when, after, lambda _: fault.lifted.wait(seconds))
 
     def stall(self, method: str, *, times=None, when=None, after=False) -> Fault:
         """Holds calls until the fault is lifted."""
         return self.delay(method, None, times=times, when=when, after=after)
+
+    def ignore(self, method: str, *, times=1, when=None, after=False) -> Fault:
+        """Never answers the next unary calls: each hangs until its client gives up, with no effect unless `after`."""
+        if method == "StreamingPull":
+            raise ValueError("Use Service.mute_streams for a stream that says nothing")
+
+        def hang(call: Call) -> None:
+            call.over.wait()
+            _refuse(StatusCode.DEADLINE_EXCEEDED)
+
+        def matches(call: Call) -> bool:
+            return call.over is not None and (when is None or when(call))
+
+        return self._on_call(Fault(times), method, matches, after, hang)
+
+    def empty_pulls(self, *, times=None, waiting=False) -> Fault:
+        """Answers each Pull that asks to return immediately with nothing. With `waiting`, other Pulls too, at once."""
+        return self._hook("empty pull", Fault(times), lambda request: waiting or request.return_immediately, True)
 
     def fail_acks(self, result="TRANSIENT_FAILURE_OTHER", *, times=1, when=None, method="Acknowledge") -> Fault:
         """Gives single ack ids of exactly-once subscriptions this result. `method` may be "ModifyAckDeadline"."""
@@ -93,11 +115,11 @@ class Faults:
         def chance(probability: float) -> Predicate:
             return lambda _: rng.random() < probability
 
-        def refuse_somehow() -> None:
+        def refuse_somehow(call: Call | None = None) -> None:
             _refuse(rng.choice(RETRYABLE))
 
         for after in (False, True):
-            self._on_call(fault, "*", chance(delays / 2), after, lambda: time.sleep(rng.uniform(0, 0.05)))
+            self._on_call(fault, "*", chance(delays / 2), after, lambda _: time.sleep(rng.uniform(0, 0.05)))
             self._on_call(fault, "*", chance(refusals / 2), after, refuse_somehow)
         self._hook("lost ack", fault, chance(lost_acks), True)
         self._hook("result of Acknowledge", fault, chance(lost_acks), "TRANSIENT_FAILURE_OTHER")
@@ -118,7 +140,7 @@ class Faults:
     def strike(self, call: Call, *, after: bool) -> None:
         """May block or raise `Refusal`. The caller must not hold the lock."""
         for effect in self._effects("after" if after else "before", call):
-            effect()
+            effect(call)
 
     def strike_stream(self, elapsed: float) -> None:
         """Raises `Refusal` if a stream that has lived for another `elapsed` seconds is to end."""
@@ -127,6 +149,9 @@ class Faults:
 
     def ack_failure(self, method: str, message) -> str | None:
         return next(self._effects(f"result of {method}", message), None)
+
+    def empties(self, pull) -> bool:
+        return next(self._effects("empty pull", pull), False)
 
     def loses_ack(self, message) -> bool:
         chance = self._settings.duplicates
@@ -158,5 +183,5 @@ class Faults:
         return fault
 
 
-def _refuse(code: StatusCode) -> None:
-    raise Refusal(code, "The service was unable to fulfill your request (injected).")
+def _refuse(code: StatusCode, message: str = INJECTED, reason: str = "") -> None:
+    raise Refusal(code, message, reason)

@@ -10,7 +10,7 @@ from .wire import Violation
 Filter = Callable[[Mapping[str, str]], bool]
 
 _STRING = r'"(?:[^"\\]|\\.)*"'
-_WORD = r"[A-Za-z_][\w-]*"
+_WORD = r"[A-Za-z0-9_][A-Za-z0-9_-]*"
 _TOKEN = re.compile(rf"{_STRING}|{_WORD}|!=|\S")
 
 

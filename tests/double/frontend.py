@@ -38,7 +38,11 @@ class Frontend(grpc.GenericRpcHandler):
 
     def _unary(self, name: str, request, context):
         state = self._state
-        call = self._log(Call(name, request, dict(context.invocation_metadata()), context.peer()))
+        call = Call(name, request, dict(context.invocation_metadata()), context.peer())
+        call.timeout, call.over = context.time_remaining(), threading.Event()
+        if not context.add_callback(call.over.set):
+            call.over.set()
+        self._log(call)
         try:
             state.faults.strike(call, after=False)
             with state.lock:
@@ -48,8 +52,7 @@ class Frontend(grpc.GenericRpcHandler):
         except Exception as error:
             refusal = self._judge(call, error)
             call.code = refusal.code
-            if refusal.ack_results:
-                context.set_trailing_metadata([("grpc-status-details-bin", _ack_status(refusal))])
+            _explain(refusal, context)
             context.abort(refusal.code, str(refusal))
         call.code = StatusCode.OK
         return response
@@ -77,6 +80,7 @@ class Frontend(grpc.GenericRpcHandler):
         except Exception as error:
             refusal = self._judge(call, error)
             call.code = refusal.code
+            _explain(refusal, context)
             context.set_code(refusal.code)
             context.set_details(str(refusal))
 
@@ -133,10 +137,10 @@ class Frontend(grpc.GenericRpcHandler):
         return Refusal(StatusCode.DATA_LOSS, f"The double crashed: {error!r}")
 
 
-def _ack_status(refusal: Refusal) -> bytes:
+def _explain(refusal: Refusal, context) -> None:
+    if not refusal.reason:
+        return
     status = status_pb2.Status(code=refusal.code.value[0], message=str(refusal))
-    info = error_details_pb2.ErrorInfo(
-        reason="EXACTLY_ONCE_ACKID_FAILURE", domain="pubsub.googleapis.com", metadata=refusal.ack_results
-    )
+    info = error_details_pb2.ErrorInfo(reason=refusal.reason, domain="pubsub.googleapis.com", metadata=refusal.metadata)
     status.details.add().Pack(info)
-    return status.SerializeToString()
+    context.set_trailing_metadata([("grpc-status-details-bin", status.SerializeToString())])

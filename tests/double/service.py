@@ -3,7 +3,7 @@
 import dataclasses
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from typing import Any, Self
@@ -84,6 +84,16 @@ class Service:
         with self._lock:
             return self._state.publish(topic, request.messages)[0]
 
+    def set_schema(self, topic: str, fits: Callable[[bytes], bool]) -> None:
+        """A Publish with one body that does not fit is refused whole, which counts as no violation."""
+        with self._lock:
+            self._state.topic(topic).schema = fits
+
+    def seek(self, subscription: str, to: float) -> None:
+        """Seeks at once, as an operator would, to a time in seconds since 1970."""
+        with self._lock:
+            self._state.seek(subscription, int(to * 1e9))
+
     def grant(self, role: str, token: str, *, on: str) -> None:
         """Gives the bearer of a token a role on a topic, a subscription or "projects/NAME"."""
         with self._lock:
@@ -146,6 +156,15 @@ class Service:
             self._state.wipe()
 
     # Look
+
+    def now(self) -> float:
+        """The service's clock, in seconds since 1970."""
+        return self._state.now()
+
+    @property
+    def vanished(self) -> int:
+        """How many messages were confirmed by a topic that had been deleted."""
+        return self._state.vanished
 
     def calls(self, method: str | None = None) -> list[Call]:
         """In order of arrival. A stream's requests after its first are under "StreamingPull.write"."""

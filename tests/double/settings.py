@@ -27,6 +27,16 @@ class Settings:
     """The longest page of a listing, whatever the client asks for."""
     reuse_delay: float = 0
     """For this long after a deletion, publishing to or pulling from a namesake gives NOT_FOUND."""
+    creation_delay: float = 0
+    """For this long after a client creates a resource, creating it gives ALREADY_EXISTS and using it NOT_FOUND."""
+    miss_delay: float = 0
+    """For this long after a Get found nothing, the name stays NOT_FOUND, even once it is created."""
+    deletion_delay: float = 0
+    """For this long after a topic is deleted, and until it is made again, publishes are confirmed and vanish."""
+    grant_delay: float = 0
+    """For this long a new binding shows in its policy and allows nothing."""
+    seek_delay: float = 0
+    """A Seek is answered at once, and takes effect this much later."""
 
     one_batch_per_key: bool = False
     """Send nothing more of an ordering key while any of it is outstanding."""

@@ -5,6 +5,7 @@ import random
 import threading
 import time
 from collections import Counter, defaultdict, deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,8 +15,8 @@ from . import rules
 from .access import Access
 from .faults import Faults
 from .settings import DAY, Settings
-from .subscription import Subscription
-from .wire import Refusal, kind_of, not_found, pb, project_of
+from .subscription import Subscription, drop_before
+from .wire import Refusal, kind_of, not_found, pb, project_of, seconds
 
 KEY_BURST_SECONDS = 10
 
@@ -24,6 +25,12 @@ KEY_BURST_SECONDS = 10
 class Topic:
     config: Any
     subscriptions: dict[str, Subscription] = field(default_factory=dict)
+    schema: Callable[[bytes], bool] | None = None
+    retained: deque[Any] = field(default_factory=deque)
+
+    @property
+    def retention(self) -> float:
+        return seconds(self.config.message_retention_duration)
 
 
 class State:
@@ -33,7 +40,7 @@ class State:
         self.lock = threading.RLock()
         self.settings = settings
         self.rng = random.Random(seed)
-        self.access = Access(settings)
+        self.access = Access(settings, self.now)
         self.faults = Faults(self.lock, settings, self.rng)
         self.topics: dict[str, Topic] = {}
         self.subscriptions: dict[str, Subscription] = {}
@@ -43,6 +50,10 @@ class State:
         self._admin_times: dict[str, deque[float]] = defaultdict(deque)
         self._key_busy_until: dict[tuple[str, str], float] = {}
         self._unusable_until: dict[str, float] = {}
+        self._hidden_until: dict[str, float] = {}
+        self._swallowing_until: dict[str, float] = {}
+        self._seeks: list[tuple[float, Subscription, int]] = []
+        self.vanished = 0
 
     def now(self) -> float:
         return time.monotonic() + self.clock_offset
@@ -67,8 +78,28 @@ class State:
         return subscription
 
     def require_settled(self, name: str) -> None:
+        self.require_visible(name)
         if self._unusable_until.get(name, 0) > self.now():
             raise not_found(name)
+
+    def require_visible(self, name: str) -> None:
+        if self._hidden_until.get(name, 0) > self.now():
+            raise not_found(name)
+
+    def hide(self, name: str, duration: float) -> None:
+        if duration:
+            self._hidden_until[name] = max(self._hidden_until.get(name, 0), self.now() + duration)
+
+    def swallows(self, topic: str) -> bool:
+        return topic not in self.topics and self._swallowing_until.get(topic, 0) > self.now()
+
+    def swallow(self, messages) -> list[str]:
+        self.vanished += len(messages)
+        return [str(next(self._message_ids)) for _ in messages]
+
+    def seek(self, name: str, nanoseconds: int, delay: float = 0) -> None:
+        self._seeks.append((self.now() + delay, self.subscription(name), nanoseconds))
+        self._finish_seeks()
 
     def create_topic(self, config):
         rules.topic(config)
@@ -119,6 +150,7 @@ class State:
             subscription.config = self.completed(subscription.config)  # A response may still be using the old one.
             subscription.config.topic = "_deleted-topic_"
         self._retire(name, self.topics)
+        self._swallowing_until[name] = self.now() + self.settings.deletion_delay
 
     def delete_subscription(self, name: str) -> None:
         subscription = self.subscription(name)
@@ -129,7 +161,8 @@ class State:
         self._retire(name, self.subscriptions)
 
     def publish(self, topic: str, messages) -> list[str]:
-        subscriptions = self.topic(topic).subscriptions.values()
+        target = self.topic(topic)
+        subscriptions, retains = target.subscriptions.values(), target.retention > 0
         published = int(self.now() * 1_000)
         ids = []
         for message in messages:
@@ -141,6 +174,8 @@ class State:
             size = stored.ByteSize()
             for subscription in subscriptions:
                 subscription.offer(stored, size)
+            if retains:
+                target.retained.append(stored)
             ids.append(stored.message_id)
         for subscription in subscriptions:
             subscription.wake()
@@ -162,6 +197,7 @@ class State:
         times.append(now)
 
     def expire_leases(self) -> None:
+        self._finish_seeks()
         now = self.now()
         for subscription in self.subscriptions.values():
             if subscription.backlog.next_due <= now:
@@ -169,20 +205,33 @@ class State:
 
     def expire_the_rest(self) -> None:
         now = self.now()
+        for topic in self.topics.values():
+            if topic.retained:
+                drop_before(now - topic.retention, topic.retained)
         for name, subscription in list(self.subscriptions.items()):
             subscription.forget_the_old(now)
             if subscription.has_expired(now):
                 self.delete_subscription(name)
-        self._key_busy_until = {key: until for key, until in self._key_busy_until.items() if until > now}
-        self._unusable_until = {name: until for name, until in self._unusable_until.items() if until > now}
+        for record in self._passing_states():
+            for key in [key for key, until in record.items() if until <= now]:
+                del record[key]
 
     def wipe(self) -> None:
         for name in list(self.subscriptions):
             self.delete_subscription(name)
         for name in list(self.topics):
             self.delete_topic(name)
-        for record in (self._admin_times, self._key_busy_until, self._unusable_until):
+        for record in (self._admin_times, self._seeks, *self._passing_states()):
             record.clear()
+
+    def _passing_states(self) -> tuple[dict[Any, float], ...]:
+        return self._key_busy_until, self._unusable_until, self._hidden_until, self._swallowing_until
+
+    def _finish_seeks(self) -> None:
+        while self._seeks and self._seeks[0][0] <= self.now():
+            _, subscription, nanoseconds = self._seeks.pop(0)
+            topic = self.topics.get(subscription.config.topic)
+            subscription.seek(nanoseconds, topic.retained if topic else ())
 
     def _admit(self, name: str, existing: dict, limit: int) -> None:
         project, kind = project_of(name), kind_of(name)
@@ -200,4 +249,4 @@ class State:
         del existing[name]
         self._population[project_of(name), kind_of(name)] -= 1
         self._unusable_until[name] = self.now() + self.settings.reuse_delay
-        self.access.policies.pop(name, None)
+        self.access.forget(name)

@@ -3,10 +3,10 @@
 import base64
 import hashlib
 import threading
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from datetime import UTC
 from itertools import takewhile
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .backlog import Backlog, Consumer, Entry
 from .filters import compile_filter
@@ -18,6 +18,11 @@ if TYPE_CHECKING:
 INVALID = "PERMANENT_FAILURE_INVALID_ACK_ID"
 UNORDERED = "TRANSIENT_FAILURE_UNORDERED_ACK_ID"
 REMEMBERED_ACKS = 10_000
+
+
+def drop_before(horizon: float, messages: deque[Any]) -> None:
+    while messages and messages[0].publish_time.seconds < horizon:
+        messages.popleft()
 
 
 class Subscription:
@@ -32,6 +37,7 @@ class Subscription:
         self.connected: set[Consumer] = set()
         self._state = state
         self._matches = compile_filter(config.filter)
+        self._retained: deque[Any] = deque()
         self._departed: dict[str, Consumer] = {}
         self._confirmed: OrderedDict[tuple[int, int], None] = OrderedDict()
         # Ack ids are as long as the service's, and tell which subscription issued them.
@@ -43,7 +49,19 @@ class Subscription:
 
     def offer(self, message, size: int) -> None:
         if self._matches(message.attributes):
-            self.backlog.add(message, size, message.ordering_key if self.config.enable_message_ordering else "")
+            self.backlog.add(message, size, self._key(message))
+            if self.config.retain_acked_messages:
+                self._retained.append(message)
+
+    def seek(self, nanoseconds: int, kept_by_topic) -> None:
+        """What is kept and was published from then on waits afresh. The rest is gone, and every ack id is void."""
+        waiting = [entry.message for entry in self.backlog.entries.values()]
+        kept = {int(message.message_id): message for message in (*kept_by_topic, *self._retained, *waiting)}
+        self.backlog.reset()
+        for _, message in sorted(kept.items()):
+            if message.publish_time.ToNanoseconds() >= nanoseconds and self._matches(message.attributes):
+                self.backlog.add(message, message.ByteSize(), self._key(message))
+        self.wake()
 
     def wait(self, consumer: Consumer, timeout: float | None = None) -> None:
         """Gives up the lock until the consumer is woken."""
@@ -104,14 +122,14 @@ class Subscription:
 
     def modify(self, deadlines: dict[str, int]) -> dict[str, str]:
         """Extends leases, or with 0 ends them. Returns failures as `acknowledge` does."""
-        failures, nacked = {}, {}
+        failures, nacked, now = {}, {}, self._state.now()
         for ack_id, (_, delivery), entry in self._resolve(deadlines):
             if entry is None or entry.deadline is None or delivery < entry.valid_from:
                 failures[ack_id] = INVALID
             elif self.exactly_once and (failure := self._state.faults.ack_failure("ModifyAckDeadline", entry.message)):
                 failures[ack_id] = failure
             elif deadlines[ack_id]:
-                self.backlog.extend(entry, self._state.now() + deadlines[ack_id])
+                self.backlog.extend(entry, now + deadlines[ack_id])
             else:
                 nacked[entry.id] = entry
         self.backlog.stats.nacked += len(nacked)
@@ -133,8 +151,10 @@ class Subscription:
 
     def forget_the_old(self, now: float) -> None:
         """Drops messages past their retention, and ended streams that hold nothing."""
-        if self.backlog.entries:
-            horizon = now - seconds(self.config.message_retention_duration)
+        if self.backlog.entries or self._retained:
+            topic = self._state.topics.get(self.config.topic)
+            horizon = now - max(seconds(self.config.message_retention_duration), topic.retention if topic else 0)
+            drop_before(horizon, self._retained)
             entries = self.backlog.entries.values()
             for entry in reversed(list(takewhile(lambda e: e.message.publish_time.seconds < horizon, entries))):
                 self.backlog.remove(entry)
@@ -145,6 +165,9 @@ class Subscription:
     def has_expired(self, now: float) -> bool:
         policy = self.config.expiration_policy
         return not self.connected and policy.HasField("ttl") and now - self.last_active >= seconds(policy.ttl)
+
+    def _key(self, message) -> str:
+        return message.ordering_key if self.config.enable_message_ordering else ""
 
     def _resolve(self, ack_ids):
         """Yields each ack id in order of publication, with its parts and the entry it is still good for, if any."""

@@ -2,6 +2,7 @@
 
 import time
 from base64 import urlsafe_b64decode, urlsafe_b64encode
+from copy import deepcopy
 
 from google.iam.v1 import iam_policy_pb2
 from google.protobuf.empty_pb2 import Empty
@@ -12,7 +13,13 @@ from .backlog import Consumer
 from .state import State
 from .wire import Call, Refusal, Violation, kind_of, not_found, pb
 
-_MUTABLE_IN_TOPIC = {"labels", "message_retention_duration", "message_storage_policy"}
+_MUTABLE_IN_TOPIC = {
+    "kms_key_name",
+    "labels",
+    "message_retention_duration",
+    "message_storage_policy",
+    "schema_settings",
+}
 _MUTABLE_IN_SUBSCRIPTION = {
     "ack_deadline_seconds",
     "dead_letter_policy",
@@ -33,9 +40,12 @@ class Unary:
         self._context = context
 
     def CreateTopic(self, request):
-        return self._state.create_topic(request)
+        config = self._state.create_topic(request)
+        self._state.hide(config.name, self._state.settings.creation_delay)
+        return config
 
     def GetTopic(self, request):
+        self._look_for(request.topic)
         return self._state.topic(request.topic).config
 
     def UpdateTopic(self, request):
@@ -60,18 +70,32 @@ class Unary:
 
     def Publish(self, request):
         rules.publish(request)
+        if self._state.swallows(request.topic):
+            return pb.PublishResponse(message_ids=self._state.swallow(request.messages))
         self._state.require_settled(request.topic)
-        self._state.topic(request.topic)
+        fits = self._state.topic(request.topic).schema
+        if fits and not all(fits(message.data) for message in request.messages):
+            text = "Invalid data in message: Message failed schema validation."
+            raise Refusal(StatusCode.INVALID_ARGUMENT, text, "INVALID_JSON_AVRO_MESSAGE")
         if key := request.messages[0].ordering_key:
             self._state.charge_key(request.topic, key, request.ByteSize())
         return pb.PublishResponse(message_ids=self._state.publish(request.topic, request.messages))
 
     def CreateSubscription(self, request):
         self._state.access.check(self._token, "topics.attachSubscription", request.topic)
-        return self._state.create_subscription(request)
+        self._state.require_visible(request.topic)
+        self._state.require_visible(request.dead_letter_policy.dead_letter_topic)
+        config = self._state.create_subscription(request)
+        self._state.hide(config.name, self._state.settings.creation_delay)
+        return config
 
     def GetSubscription(self, request):
-        return self._state.subscription(request.subscription).config
+        self._look_for(request.subscription)
+        config = deepcopy(self._state.subscription(request.subscription).config)
+        topic = self._state.topics.get(config.topic)
+        if topic and topic.retention:
+            config.topic_message_retention_duration.CopyFrom(topic.config.message_retention_duration)
+        return config
 
     def UpdateSubscription(self, request):
         subscription = self._state.subscription(request.subscription.name)
@@ -107,6 +131,8 @@ class Unary:
         consumer = Consumer(subscription.config.ack_deadline_seconds, max_messages=request.max_messages)
         give_up = time.monotonic() + (0 if request.return_immediately else self._state.settings.pull_wait)
         response = pb.PullResponse()
+        if self._state.faults.empties(request):
+            return response
         while self._context.is_active():
             if subscription.deleted:
                 raise not_found(request.subscription)
@@ -125,6 +151,12 @@ class Unary:
         rules.within("ack_deadline_seconds", request.ack_deadline_seconds, 0, 600)
         deadlines = dict.fromkeys(request.ack_ids, request.ack_deadline_seconds)
         return _settled(self._state.pullable(request.subscription).modify(deadlines))
+
+    def Seek(self, request):
+        rules.require(request.WhichOneof("target") == "time", "A seek needs a time. Snapshots are not served.")
+        self._state.require_settled(request.subscription)
+        self._state.seek(request.subscription, request.time.ToNanoseconds(), self._state.settings.seek_delay)
+        return pb.SeekResponse()
 
     def GetIamPolicy(self, request):
         if not self._exists(request.resource):
@@ -146,6 +178,11 @@ class Unary:
             if self._state.access.allows(self._token, permission.removeprefix("pubsub."), request.resource)
         ]
         return iam_policy_pb2.TestIamPermissionsResponse(permissions=held if self._exists(request.resource) else [])
+
+    def _look_for(self, name: str) -> None:
+        if not self._exists(name):
+            self._state.hide(name, self._state.settings.miss_delay)
+        self._state.require_visible(name)
 
     def _exists(self, name: str) -> bool:
         return name in self._state.topics or name in self._state.subscriptions
@@ -177,5 +214,6 @@ def _updated(current, change, mask, mutable: set[str]):
 def _settled(failures: dict[str, str]):
     """Ack ids that a failed call does not list have succeeded."""
     if failures:
-        raise Refusal(StatusCode.INVALID_ARGUMENT, "Some acknowledgement ids in the request failed.", failures)
+        text = "Some acknowledgement ids in the request failed."
+        raise Refusal(StatusCode.INVALID_ARGUMENT, text, "EXACTLY_ONCE_ACKID_FAILURE", failures)
     return Empty()

@@ -1,6 +1,7 @@
 """The vocabulary of the protocol: raw protobuf classes, the table of methods, calls and refusals."""
 
-from dataclasses import dataclass
+import threading
+from dataclasses import dataclass, field
 from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -59,6 +60,7 @@ METHODS = {
     "StreamingPull": _subscriptions(pb.StreamingPullRequest, "subscription", "consume", admin=False),
     "Acknowledge": _subscriptions(pb.AcknowledgeRequest, "subscription", "consume", admin=False),
     "ModifyAckDeadline": _subscriptions(pb.ModifyAckDeadlineRequest, "subscription", "consume", admin=False),
+    "Seek": _subscriptions(pb.SeekRequest, "subscription", "consume"),
     "GetIamPolicy": Method(IAM, iam_policy_pb2.GetIamPolicyRequest, "resource", None, "{kind}.getIamPolicy"),
     "SetIamPolicy": Method(IAM, iam_policy_pb2.SetIamPolicyRequest, "resource", None, "{kind}.setIamPolicy"),
     "TestIamPermissions": Method(IAM, iam_policy_pb2.TestIamPermissionsRequest, "resource", None, None),
@@ -78,6 +80,10 @@ class Call:
     """The client's address and port: one value per connection."""
     code: StatusCode | None = None
     """How the call ended; None while it runs."""
+    timeout: float | None = None
+    """The seconds that a unary call had left when it arrived."""
+    over: threading.Event | None = field(default=None, repr=False)
+    """Of a unary call: set once it is answered, or its client has given up."""
 
     @property
     def token(self) -> str | None:
@@ -86,12 +92,13 @@ class Call:
 
 
 class Refusal(Exception):
-    """Ends a call with a status. `ack_results` are exactly-once failures by ack id."""
+    """Ends a call with a status. `reason` and `metadata` travel as its ErrorInfo."""
 
-    def __init__(self, code: StatusCode, message: str, ack_results: dict[str, str] | None = None):
+    def __init__(self, code: StatusCode, message: str, reason: str = "", metadata: dict[str, str] | None = None):
         super().__init__(message)
         self.code = code
-        self.ack_results = ack_results
+        self.reason = reason
+        self.metadata = metadata
 
 
 class Violation(Refusal):
