@@ -11,13 +11,13 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks.speed import chart, node, report, trial
+from benchmarks.speed import installs, report, trial
 from benchmarks.speed.brokers.base import Broker
 from benchmarks.speed.brokers.pubsub import open_emulator, open_server
 from benchmarks.speed.brokers.redis import open_redis
 from benchmarks.speed.remote import ROOT
 from benchmarks.speed.results import Results, Trial
-from benchmarks.speed.works import CONTENDERS, SUITES, WORKS, Work
+from benchmarks.speed.works import CONTENDERS, SUITES, USUAL_SUITES, WORKS, Work
 
 BROKERS: dict[str, Callable[[], contextlib.AbstractAsyncContextManager[Broker]]] = {
     "server": open_server,
@@ -34,10 +34,13 @@ def main(argv: list[str]) -> int:
     results = Results.read(options.results) if options.report else asyncio.run(_measure(options))
     if options.profile:
         for work in dict.fromkeys(done.work for done in results.trials if not done.error):
-            pstats.Stats(str(_profile_path(options, work))).strip_dirs().sort_stats("tottime").print_stats(30)
+            pstats.Stats(str(_profile_path(options, work))).strip_dirs().sort_stats("tottime").print_stats(40)
     else:
         print(report.markdown(results), end="")
-        chart.draw(results, options.results.with_suffix(".svg"))
+    if options.chart:
+        from benchmarks.speed import chart  # matplotlib takes longer to load than a short trial to run
+
+        chart.draw(results, options.chart)
     return int(any(done.error for done in results.trials))
 
 
@@ -49,9 +52,9 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         "--works",
         nargs="+",
         choices=[*SUITES, *WORKS],
-        default=list(SUITES),
+        default=USUAL_SUITES,
         metavar="NAME",
-        help=f"suites or works. {listing}",
+        help=f"suites or works; by default all but the emulator. {listing}",
     )
     add(
         "--contenders",
@@ -61,6 +64,8 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         metavar="NAME",
         help=", ".join(CONTENDERS),
     )
+    add("--other", type=Path, metavar="PATH", help="another checkout of this library, to run as the contender `other`")
+    add("--chart", type=Path, metavar="SVG", help="draw the headline works there")
     add("--rounds", type=int, help="default 3")
     add("--scale", type=float, help="multiplies each work's number of events; default 1")
     add(
@@ -70,7 +75,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     add(
         "--results",
         type=Path,
-        help="the JSON file, default .tools/speed/results.json; the chart and profiles go beside it",
+        help="the JSON file, default .tools/speed/results.json; profiles go beside it",
     )
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--profile", action="store_true", help="run ours once, with cProfile over the measured part")
@@ -79,6 +84,10 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 
     if options.profile:
         options.contenders = ["ours"]
+    if options.other is None:
+        options.contenders = [name for name in options.contenders if name != "other"]
+    elif not (options.other / "gcp_pubsub" / "__init__.py").is_file():
+        parser.error(f"{options.other} is no checkout of this library: it has no gcp_pubsub folder")
     if options.rounds is None:
         options.rounds = 1 if options.quick or options.profile else 3
     if options.scale is None:
@@ -91,7 +100,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         parser.error(f"there is no results file at {options.results}")
 
     named = dict.fromkeys(work for name in options.works for work in SUITES.get(name) or [WORKS[name]])
-    chosen = [work for work in named if set(work.contenders) & set(options.contenders)]
+    chosen = [work for work in named if set(work.entrants) & set(options.contenders)]
     options.works = [work.scaled(options.scale) for work in chosen if not (options.profile and work.kind == "import")]
     if not options.works:
         parser.error("none of these contenders runs any of these works")
@@ -114,10 +123,13 @@ async def _measure(options: argparse.Namespace) -> Results:
                 results.trials += [Trial(work.name, contender, work.events, error=reason) for work, contender in plan]
                 continue
             for work, contender in plan:
-                results.trials.append(await _try(work, contender, broker, options))
+                if done := await _try(work, contender, broker, options):
+                    results.trials.append(done)
                 results.write(options.results)
     if any(done.contender == "node" and not done.error for done in results.trials):
-        results.setting |= node.versions()
+        results.setting |= installs.node_versions()
+    if any(work.hiredis for work in options.works):
+        results.setting |= installs.hiredis_versions()
     results.write(options.results)
     return results
 
@@ -127,18 +139,22 @@ def _plan(works: list[Work], options: argparse.Namespace) -> list[tuple[Work, st
     plan = []
     for round_number in range(options.rounds):
         for work in works:
-            contenders = [name for name in work.contenders if name in options.contenders]
+            contenders = [name for name in work.entrants if name in options.contenders]
             first = round_number % len(contenders)
             plan += [(work, contender) for contender in contenders[first:] + contenders[:first]]
     return plan
 
 
-async def _try(work: Work, contender: str, broker: Broker, options: argparse.Namespace) -> Trial:
+async def _try(work: Work, contender: str, broker: Broker, options: argparse.Namespace) -> Trial | None:
+    """Returns nothing if the other checkout is too old for the work."""
+    checkout = options.other.resolve() if contender == "other" else ROOT
     done = Trial(work.name, contender, work.events)
     profile = _profile_path(options, work.name) if options.profile else None
     try:
-        done.figures = await trial.run(work, contender, broker, options.timeout, profile)
+        done.figures = await trial.run(work, contender, broker, options.timeout, profile, checkout)
     except Exception as error:
+        if isinstance(error, trial.Unable) and contender == "other":
+            return None
         done.error = f"{type(error).__name__}: {error}".strip()
     summary = " ".join(f"{name}={report.number(value)}" for name, value in done.figures.items())
     print(f"{work.name:24} {contender:15} {summary or f'FAILED {done.error}'}", file=sys.stderr)

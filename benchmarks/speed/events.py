@@ -34,7 +34,7 @@ class Events:
     """Numbered events of 0.3 to 1 kB, or of 100 kB. The number decides the run and the body."""
 
     def __init__(self, work: Work) -> None:
-        self.run_ids = [f"run-{run:032}" for run in range(work.runs or 100)]
+        self.run_ids = [f"run-{run:032}" for run in range(min(work.runs or 100, work.warm_up("node") + work.events))]
         self.bodies = [_body(207, 440)] if work.large else [_body(items, 50) for items in range(1, 9)]
         self._ordered = bool(work.runs)
 

@@ -45,7 +45,7 @@ def number(value: float | None) -> str:
 def _targets(results: Results) -> str:
     rows = []
     for target in TARGETS:
-        if results.of(target.work):
+        if results.of(target.work, target.rival):
             advantage = target.advantage(results)
             rows.append(
                 [

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from benchmarks.speed.results import Results
-from benchmarks.speed.works import CONTENDERS, WORKS
+from benchmarks.speed.works import CONTENDERS, WORKS, Work
 
 MORE_IS_BETTER = {"rate"}
 # Two measurements of the same cost differ by about this much.
@@ -53,37 +53,60 @@ class Target:
         return "met" if advantage >= (self.goal if self.against else 1) else "**short**"
 
 
-def _against_both(work: str, figure: str, google: int, node: int) -> list[Target]:
-    return [
-        Target(work, figure, google, f"{google}x", rival="google-best"),
-        Target(work, figure, node, f"{node}x" if node > 1 else "ahead", rival="node"),
-    ]
+def _figure(work: Work) -> str:
+    return {"latency": "latency_us", "import": "import_ms"}.get(work.kind, "cpu_us")
 
 
-def _no_dearer(work: str, smaller: str) -> Target:
-    return Target(work, "cpu_us", 1 / NOISE, f"no dearer, within {NOISE - 1:.0%}", smaller=smaller)
+def _no_dearer(work: str, smaller: str, margin: float) -> Target:
+    return Target(work, "cpu_us", 1 / margin, f"no dearer, within {margin - 1:.0%}", smaller=smaller)
 
+
+TIMES_BETTER_THAN_GOOGLE = {
+    "publish-many": 10,
+    "publish": 6,
+    "publish-runs": 5,
+    "publish-awaited": 3,
+    "publish-own-runs": 3,
+    "publish-large": 1.5,
+    "publish-threads": 1.5,
+    "consume": 6,
+    "consume-runs": 5,
+    "consume-awaiting": 3,
+    "consume-runs-awaiting": 3,
+    "consume-large": 1.5,
+    "consume-threads": 1.5,
+    "latency": 2,
+    "import": 3,
+}
+TEN_TIMES = {
+    "publish-x10": "publish",
+    "consume-x10": "consume",
+    "publish-runs-x10": "publish-runs",
+    "consume-runs-x10": "consume-runs",
+    "subscriptions": "subscriptions-20",
+}
 
 TARGETS = [
-    *_against_both("publish", "cpu_us", google=5, node=1),
-    *_against_both("publish-runs", "cpu_us", google=4, node=1),
-    *_against_both("publish-awaited", "cpu_us", google=3, node=1),
-    *_against_both("consume", "cpu_us", google=5, node=2),
-    *_against_both("consume-runs", "cpu_us", google=4, node=2),
-    *_against_both("latency", "latency_us", google=2, node=1),
+    *(
+        Target(name, _figure(WORKS[name]), times, f"{times}x", rival="google-best")
+        for name, times in TIMES_BETTER_THAN_GOOGLE.items()
+    ),
     Target("subscriptions", "threads", 12, "at most 12"),
-    Target("subscriptions", "memory_mb", 3, "a third", rival="google-best"),
-    Target("subscriptions", "added_mb", 3, "a third", rival="google-best"),
+    Target("subscriptions", "memory_mb", 1 / 0.7, "70% of it", rival="google-best"),
+    *(
+        Target(work.name, _figure(work), 1, "ahead", rival="node")
+        for work in WORKS.values()
+        if "node" in work.contenders
+    ),
     Target("emitter", "rate", 100_000, "at least 100,000"),
     *(
-        Target(work, figure, 1 / 1.5, "within 1.5x", rival="redis-py")
-        for work in ("redis-publish", "redis-consume")
-        for figure in ("cpu_us", "rate")
+        Target(work, "rate", 0.67, "0.67 of it", rival="redis-py")
+        for work in ("redis-publish", "redis-consume", "redis-consume-hiredis")
     ),
-    Target("import", "import_ms", 3, "a third", rival="google-best"),
-    _no_dearer("publish-x10", "publish"),
-    _no_dearer("consume-x10", "consume"),
-    _no_dearer("publish-runs-x10", "publish-runs"),
-    _no_dearer("consume-runs-x10", "consume-runs"),
-    _no_dearer("subscriptions", "subscriptions-20"),
+    _no_dearer("consume-json", "consume", NOISE),
+    *(_no_dearer(work, smaller, 1.15) for work, smaller in TEN_TIMES.items()),
+    *(
+        Target(work.name, _figure(work), 1 / NOISE, f"no dearer, within {NOISE - 1:.0%}", rival="other")
+        for work in WORKS.values()
+    ),
 ]

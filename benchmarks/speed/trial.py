@@ -13,27 +13,43 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.speed import node, remote
+from benchmarks.speed import installs, remote
 from benchmarks.speed.brokers.base import Broker
 from benchmarks.speed.events import TYPE, Events, check_arrivals
 from benchmarks.speed.works import CALLBACK_PAUSE, GROUP, IDLE_PAUSE, PROJECT, Job, Work
 
 Figures = dict[str, float]
 
-IMPORTS = {"ours": "gcp_pubsub", "google-best": "google.cloud.pubsub_v1"}
+IMPORTS = {"ours": "gcp_pubsub", "other": "gcp_pubsub", "google-best": "google.cloud.pubsub_v1"}
 
 
-async def run(work: Work, contender: str, broker: Broker, timeout: float, profile: Path | None) -> Figures:
-    """Returns the trial's figures, or raises if the contender failed or an event went missing."""
+class Unable(Exception):
+    """This version of the library lacks what the work needs."""
+
+
+async def run(
+    work: Work, contender: str, broker: Broker, timeout: float, profile: Path | None, checkout: Path
+) -> Figures:
+    """Returns the trial's figures, or raises if the contender failed or an event went missing.
+
+    gcp_pubsub is imported from `checkout`.
+    """
     if work.kind == "import":
-        return _time_import(IMPORTS[contender])
+        return _time_import(IMPORTS[contender], checkout)
     prefix = f"bench-{uuid.uuid4().hex[:8]}"
-    job = Job(work, contender, broker.host, broker.rest_host, [f"{prefix}-{n}" for n in range(work.subscriptions)])
+    topics = [f"{prefix}-{n}" for n in range(work.subscriptions)]
+    paths = [checkout, installs.hiredis_folder()] if work.hiredis else [checkout]
+    job = Job(work, contender, broker.host, broker.rest_host, topics, list(map(str, paths)))
     await broker.set_up(job)
-    command = node.command() if contender == "node" else [sys.executable, "-m", "benchmarks.speed.clients"]
-    environment = {"PUBSUB_EMULATOR_HOST": broker.host, "GOOGLE_CLOUD_PROJECT": PROJECT, "NODE_PATH": str(node.MODULES)}
+    command = installs.node_command() if contender == "node" else [sys.executable, "-m", "benchmarks.speed.clients"]
+    environment = {
+        "PUBSUB_EMULATOR_HOST": broker.host,
+        "GOOGLE_CLOUD_PROJECT": PROJECT,
+        "NODE_PATH": str(installs.NODE_MODULES),
+    }
     async with remote.spawn(command, timeout, **environment) as client:
-        await client.call("load", dataclasses.asdict(job), _shared(work))
+        if not await client.call("load", dataclasses.asdict(job), _shared(work)):
+            raise Unable(f"the library in {checkout} cannot do this work")
         await client.call("open")
         topics = job.topics if work.subscribes else []
         await client.call("subscribe", topics[:1])
@@ -119,10 +135,10 @@ def _cpu(pid: int | None) -> float:
     return float(sum(psutil.Process(pid).cpu_times()[:2])) if pid else 0.0
 
 
-def _time_import(module: str) -> Figures:
+def _time_import(module: str, checkout: Path) -> Figures:
     code = f"import time; began = time.perf_counter(); import {module}; print(time.perf_counter() - began)"
     # The first import fills the bytecode and file caches.
     outputs = [
-        subprocess.check_output([sys.executable, "-c", code], cwd=remote.ROOT, env=remote.ENVIRONMENT) for _ in range(2)
+        subprocess.check_output([sys.executable, "-c", code], cwd=checkout, env=remote.ENVIRONMENT) for _ in range(2)
     ]
     return {"import_ms": float(outputs[-1]) * 1000}

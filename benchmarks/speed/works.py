@@ -10,6 +10,7 @@ IDLE_PAUSE = 0.005
 
 CONTENDERS = {
     "ours": "gcp_pubsub",
+    "other": "The other checkout",
     "google-best": "Google, tuned",
     "google-default": "Google, defaults",
     "gcloud-aio": "gcloud-aio",
@@ -21,6 +22,9 @@ EVERYONE = ("ours", "google-best", "google-default", "gcloud-aio", "node", "floo
 # gcloud-aio hands each pulled batch to the callback backwards, so it cannot consume in order.
 IN_ORDER = ("ours", "google-best", "google-default", "node", "floor")
 CLOSEST = ("ours", "google-best", "node")
+REDIS = ("ours", "redis-py")
+ALL_DIFFERENT = 10**9
+"""So many runs that each event has its own."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,9 @@ class Work:
     `runs` is the number of ordering keys, and 0 turns ordering off. `in_flight` is the number of publishes awaited at
     once, or of callbacks allowed at once. A `relay` publishes and consumes in one process. Python warms up on a tenth
     of the events, and Node on `node_warm_up` more, which its compiler needs to settle.
+
+    `bulk` hands over `in_flight` events in one call. `threads` replaces asyncio by that many blocking publishers or
+    callbacks. `json` messages hold the data alone, as another team's would.
     """
 
     name: str
@@ -42,12 +49,21 @@ class Work:
     subscriptions: int = 1
     large: bool = False
     awaits: bool = False
+    bulk: bool = False
+    threads: int = 0
+    json: bool = False
+    hiredis: bool = False
     broker: Literal["server", "emulator", "redis", "none"] = "server"
     contenders: tuple[str, ...] = EVERYONE
 
     @property
     def subscribes(self) -> bool:
         return self.kind != "publish"
+
+    @property
+    def entrants(self) -> tuple[str, ...]:
+        """Its contenders, and another checkout of this library."""
+        return (*self.contenders, "other")
 
     def scaled(self, factor: float) -> "Work":
         events = max(round(self.events * factor), self.subscriptions, 10)
@@ -66,6 +82,8 @@ class Job:
     host: str
     rest_host: str
     topics: list[str]
+    paths: list[str]
+    """Folders to import from, ahead of all others."""
 
 
 def topic_path(topic: str) -> str:
@@ -99,23 +117,41 @@ CONSUME_RUNS = Work(
 LATENCY = Work("latency", "Idle publish-to-callback latency", "latency", 60, 1000, runs=100, in_flight=1)
 MANY = Work("subscriptions", "200 subscriptions", "consume", 4000, 4000, subscriptions=200, contenders=CLOSEST)
 
+REDIS_CONSUME = Work("redis-consume", "Redis, consume and ack", "consume", 8000, broker="redis", contenders=REDIS)
+
 OURS = ("ours",)
-REDIS = ("ours", "redis-py")
+THREADED = ("ours", "google-best")
 RIVALS = ("ours", "google-best", "gcloud-aio", "node")
-TUNED = (*RIVALS, "floor")
 
 SUITES = {
     "headline": [PUBLISH, PUBLISH_RUNS, AWAITED, CONSUME, CONSUME_RUNS, LATENCY, MANY],
     "variants": [
-        _like(PUBLISH, "large", "Publish, 100 kB", TUNED, events=300, node_warm_up=300, in_flight=50, large=True),
-        _like(CONSUME, "large", "Consume and ack, 100 kB", TUNED, events=300, node_warm_up=300, large=True),
-        _like(CONSUME, "awaiting", "Consume, callback awaits", RIVALS, awaits=True),
+        _like(PUBLISH, "many", "Publish in bulk", CLOSEST, bulk=True),
+        _like(
+            PUBLISH,
+            "own-runs",
+            "Publish, a run for each event",
+            CLOSEST,
+            events=600,
+            node_warm_up=2000,
+            runs=ALL_DIFFERENT,
+            in_flight=100,
+        ),
+        _like(PUBLISH, "large", "Publish, 100 kB", CLOSEST, events=300, node_warm_up=300, in_flight=50, large=True),
+        _like(CONSUME, "large", "Consume and ack, 100 kB", CLOSEST, events=300, node_warm_up=300, large=True),
+        _like(CONSUME, "awaiting", "Consume, callback awaits", CLOSEST, awaits=True),
         _like(CONSUME_RUNS, "awaiting", "Consume, 100 runs, callback awaits", CLOSEST, awaits=True),
+        _like(CONSUME, "json", "Consume and ack, plain JSON", OURS, json=True),
+    ],
+    "blocking": [
+        _like(PUBLISH, "threads", "Publish from 16 threads", THREADED, events=2000, threads=16),
+        _like(CONSUME, "threads", "Consume, blocking callbacks", THREADED, threads=8),
     ],
     "local": [
         Work("emitter", "Emitter", "relay", 50_000, runs=100, in_flight=1, broker="none", contenders=OURS),
         Work("redis-publish", "Redis, publish", "publish", 8000, broker="redis", contenders=REDIS),
-        Work("redis-consume", "Redis, consume and ack", "consume", 8000, broker="redis", contenders=REDIS),
+        REDIS_CONSUME,
+        _like(REDIS_CONSUME, "hiredis", "Redis, consume and ack, with hiredis", REDIS, hiredis=True),
         Work("import", "Import", "import", 1, broker="none", contenders=("ours", "google-best")),
     ],
     "scaling": [
@@ -133,4 +169,5 @@ SUITES = {
         _on_emulator(CONSUME, RIVALS, events=2000, node_warm_up=2000),
     ],
 }
+USUAL_SUITES = [name for name in SUITES if name != "emulator"]
 WORKS = {work.name: work for suite in SUITES.values() for work in suite}

@@ -3,6 +3,7 @@
 import asyncio
 import cProfile
 import importlib
+import sys
 import time
 from typing import Any
 
@@ -14,10 +15,13 @@ from benchmarks.speed.works import Job
 
 
 class Driver:
-    async def load(self, job: dict[str, Any], shared: dict[str, Any]) -> None:
-        """Imports the contender's library. `shared` holds what Node cannot import from here."""
+    async def load(self, job: dict[str, Any], shared: dict[str, Any]) -> bool:
+        """Imports the contender's library, and says whether it can do the work. `shared` is for Node."""
         self._job = msgspec.convert(job, Job)
-        self._module = importlib.import_module(f"benchmarks.speed.clients.{self._job.contender.replace('-', '_')}")
+        sys.path[:0] = self._job.paths
+        name = self._job.contender.replace("other", "ours").replace("-", "_")
+        self._module = importlib.import_module(f"benchmarks.speed.clients.{name}")
+        return bool(self._module.Contender.can(self._job.work))
 
     async def open(self) -> None:
         self._client: Client = self._module.Contender(self._job)

@@ -4,10 +4,11 @@ import asyncio
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from benchmarks.speed.events import Events
-from benchmarks.speed.works import CALLBACK_PAUSE, Job
+from benchmarks.speed.works import CALLBACK_PAUSE, Job, Work
 
 
 class Tally:
@@ -41,6 +42,11 @@ class Client(ABC):
         self.events = Events(job.work)
         self.tally = Tally()
 
+    @staticmethod
+    def can(work: Work) -> bool:
+        """Whether this version of the library has what the work needs."""
+        return True
+
     @abstractmethod
     def publish(self, number: int) -> Awaitable[Any]:
         """Builds, encodes and sends one event. The result completes once the broker has it."""
@@ -48,6 +54,14 @@ class Client(ABC):
     @abstractmethod
     async def subscribe(self, topic: str) -> None:
         """From now on decodes each of the topic's events, gives it to the tally, then acks it."""
+
+    def publish_blocking(self, number: int) -> None:
+        """The same as `publish`, for any thread. Needed for works with `threads`."""
+        raise NotImplementedError
+
+    async def publish_many(self, numbers: range) -> None:
+        """Publishes these in the cheapest way that the library has. Needed for `bulk` works."""
+        raise NotImplementedError
 
     def prepare(self, numbers: range) -> None:  # noqa: B027
         """Runs before the clock starts. Only the floor does anything here."""
@@ -60,4 +74,15 @@ class Client(ABC):
             for number in remaining:
                 await self.publish(number)
 
-        await asyncio.gather(*(publisher() for _ in range(self.work.in_flight)))
+        def blocking_publisher() -> None:
+            for number in remaining:
+                self.publish_blocking(number)
+
+        if self.work.bulk:
+            for start in range(0, len(numbers), self.work.in_flight):
+                await self.publish_many(numbers[start : start + self.work.in_flight])
+        elif threads := self.work.threads:
+            with ThreadPoolExecutor(threads) as pool:
+                await asyncio.gather(*(asyncio.wrap_future(pool.submit(blocking_publisher)) for _ in range(threads)))
+        else:
+            await asyncio.gather(*(publisher() for _ in range(self.work.in_flight)))

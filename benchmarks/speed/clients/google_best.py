@@ -4,14 +4,15 @@ import asyncio
 import queue
 from collections import deque
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from google.cloud import pubsub_v1
-from google.cloud.pubsub_v1.subscriber.scheduler import Scheduler
+from google.cloud.pubsub_v1.subscriber.scheduler import Scheduler, ThreadScheduler
 
 from benchmarks.speed.clients.base import Client
 from benchmarks.speed.events import decode
-from benchmarks.speed.works import Job, Work, subscription_path, topic_path
+from benchmarks.speed.works import ALL_DIFFERENT, Job, Work, subscription_path, topic_path
 
 FLOW_CONTROL = pubsub_v1.types.FlowControl(max_messages=10_000)
 
@@ -67,13 +68,24 @@ class Contender(Client):
     def publish(self, number: int) -> Awaitable[Any]:
         # A failed publish completes this too; the broker's count catches it.
         done = self._loop.create_future()
-        sent = self._publisher.publish(self._topic, self.events.encoded(number), self.events.key(number))
-        sent.add_done_callback(lambda _: self._bridge.call(done.set_result, None))
+        self._send(number).add_done_callback(lambda _: self._bridge.call(done.set_result, None))
         return done
+
+    def publish_blocking(self, number: int) -> None:
+        self._send(number).result()
+
+    async def publish_many(self, numbers: range) -> None:
+        for sent in list(map(self._send, numbers)):
+            sent.result()  # Blocks the loop, which has nothing else to do, and saves a callback for each.
+
+    def _send(self, number: int) -> Any:
+        return self._publisher.publish(self._topic, self.events.encoded(number), self.events.key(number))
 
     async def subscribe(self, topic: str) -> None:
         callback = self._start_task if self.work.awaits else self._handle
-        self._subscriber.subscribe(subscription_path(topic), callback, FLOW_CONTROL, LoopScheduler(self._bridge))
+        threads = self.work.threads
+        scheduler = ThreadScheduler(ThreadPoolExecutor(threads)) if threads else LoopScheduler(self._bridge)
+        self._subscriber.subscribe(subscription_path(topic), callback, FLOW_CONTROL, scheduler)
 
     def _handle(self, message: Any) -> None:
         self.tally.note(decode(message.data).data["number"])
@@ -92,6 +104,8 @@ class Contender(Client):
 def _batch_settings(work: Work) -> Any:
     if work.in_flight == 1:
         return pubsub_v1.types.BatchSettings(max_latency=0)
+    if work.threads or work.runs == ALL_DIFFERENT:  # Long enough for every waiting publisher to join in.
+        return pubsub_v1.types.BatchSettings(max_latency=0.005)
     # With ordering keys only the timer sends a batch. A long one lets every key's batch fill, which halves the CPU.
     latency = 0.2 if work.runs else 0.05
     return pubsub_v1.types.BatchSettings(max_bytes=9_000_000, max_messages=work.in_flight, max_latency=latency)

@@ -48,7 +48,15 @@ function handleAwaitingInOrder(message) {
   lastOfRun.set(message.orderingKey, previous.then(() => handleAwaiting(message)));
 }
 
+async function publishInBulk() {
+  for (let start = phase.start; start < phase.stop; start += work.in_flight) {
+    const length = Math.min(work.in_flight, phase.stop - start);
+    await Promise.all(Array.from({ length }, (_, offset) => publish(start + offset)));
+  }
+}
+
 async function publishAll() {
+  if (work.bulk) return publishInBulk();
   let next = phase.start;
   async function publisher() {
     while (next < phase.stop) await publish(next++);
@@ -71,6 +79,7 @@ const driver = {
   load(...given) {
     [job, shared] = given;
     work = job.work;
+    return true;
   },
 
   open() {

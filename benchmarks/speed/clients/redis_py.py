@@ -5,6 +5,7 @@ from collections.abc import Awaitable
 from typing import Any
 
 from redis.asyncio import Redis
+from redis.utils import HIREDIS_AVAILABLE
 
 from benchmarks.speed.clients.base import Client
 from benchmarks.speed.events import decode
@@ -14,6 +15,8 @@ from benchmarks.speed.works import GROUP, Job, stream_key
 class Contender(Client):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
+        if job.work.hiredis != HIREDIS_AVAILABLE:
+            raise RuntimeError("redis-py has the wrong parser for this work. Keep hiredis out of the environment.")
         self._redis: Any = Redis.from_url(job.host, protocol=2)
         self._key = stream_key(job.topics[0])
 

@@ -5,7 +5,7 @@ import gc
 from typing import Any
 
 from benchmarks.speed import remote, wire
-from benchmarks.speed.events import CheckError, Events
+from benchmarks.speed.events import TYPE, CheckError, Events, encode
 from benchmarks.speed.server.grpc_api import GrpcApi
 from benchmarks.speed.server.rest_api import RestApi
 from benchmarks.speed.server.state import Delivery, State, Subscription
@@ -26,7 +26,8 @@ class Control:
         return ports
 
     async def reset(self, work: dict[str, Any], rest: bool) -> None:
-        self._events = Events(Work(**work))
+        self._work = Work(**work)
+        self._events = Events(self._work)
         self._state.reset(rest=rest)
         gc.collect()
 
@@ -34,8 +35,14 @@ class Control:
         self._staged = {}
         for number in range(start, stop):
             subscription = self._state.subscriptions[subscription_path(topics[number % len(topics)])]
-            message = wire.PubsubMessage(data=self._events.encoded(number), ordering_key=self._events.key(number))
-            self._staged.setdefault(subscription, []).append(self._state.delivery(subscription, message))
+            self._staged.setdefault(subscription, []).append(self._state.delivery(subscription, self._message(number)))
+
+    def _message(self, number: int) -> Any:
+        key = self._events.key(number)
+        if self._work.json:
+            data = encode(self._events.data(number))
+            return wire.PubsubMessage(data=data, attributes={"type": TYPE}, ordering_key=key)
+        return wire.PubsubMessage(data=self._events.encoded(number), ordering_key=key)
 
     async def release(self) -> None:
         for subscription, deliveries in self._staged.items():
