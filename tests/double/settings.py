@@ -48,7 +48,7 @@ class Settings:
     """Honour an ack whose lease has ended, as the service may. Never with exactly-once."""
     response_messages: int = 1_000
     """The most messages in one response."""
-    pull_wait: float = 1
+    pull_wait: float = 0.05
     """Real seconds for which a unary Pull waits for a message."""
     stream_silence: float = 90
     """Real seconds without a request after which a stream ends with UNAVAILABLE."""

@@ -1,4 +1,5 @@
 import asyncio
+import json
 
 import pytest
 from grpc import StatusCode
@@ -158,3 +159,43 @@ async def test_a_service_that_does_not_answer_is_not_taken_for_an_empty_one(tls_
     monkeypatch.setattr(connection, "ADMIN_PATIENCE", 0.1)
     with tls_service.faults.stall("Pull"), pytest.raises(UnavailableError, match=DEAD):
         await bus.dead_letters("jobs", "workers")
+
+
+async def test_an_empty_pull_while_letters_wait_does_not_end_a_scan(service, make_bus):
+    bus = make_bus()
+    events = await park(service, bus, *range(4))
+    service.settings.response_messages = 1
+    service.faults.empty_pulls()
+    service.faults.empty_pulls(times=1, waiting=True)
+    assert [letter.event.data for letter in await bus.dead_letters("jobs", "workers")] == [0, 1, 2, 3]
+    assert await bus.discard("jobs", "workers", [events[0].id]) == 1
+    assert await bus.redrive("jobs", "workers") == 3
+
+
+@pytest.mark.parametrize("operation", ["redrive", "discard"])
+@pytest.mark.parametrize("code", [StatusCode.UNAVAILABLE, StatusCode.PERMISSION_DENIED])
+async def test_an_ack_refused_in_a_later_request_is_tried_again_or_raised(service, make_bus, operation, code):
+    provision(service)
+    ids = [f"event-{n}" for n in range(1001)]
+    for each in ids:
+        service.publish(DEAD_TOPIC, json.dumps({"id": each, "type": "step", "runId": "run"}).encode())
+    fault = service.faults.refuse("Acknowledge", code, when=lambda _: service.count("Acknowledge") == 2)
+    removal = getattr(make_bus(), operation)("jobs", "workers", ids)
+    if code is StatusCode.UNAVAILABLE:
+        assert (await removal, service.stats(DEAD).backlog) == (1001, 0)
+    else:
+        with pytest.raises(AccessError, match=DEAD):
+            await removal
+        assert (service.stats(DEAD).backlog, service.stats(DEAD).outstanding) == (1, 0)
+    assert fault.hits == 1
+
+
+async def test_letters_that_share_an_id_but_not_their_content_are_each_shown_and_redriven(service, make_bus):
+    provision(service)
+    for data in (1, 2, 2):
+        service.publish(DEAD_TOPIC, json.dumps({"id": "same", "type": "step", "runId": "run", "data": data}).encode())
+    bus = make_bus()
+    assert sorted(letter.event.data for letter in await bus.dead_letters("jobs", "workers")) == [1, 2]
+    assert await bus.redrive("jobs", "workers") == 2
+    assert sorted(json.loads(message.data)["data"] for message in service.messages(GROUP)) == [1, 2]
+    assert service.stats(DEAD).backlog == 0

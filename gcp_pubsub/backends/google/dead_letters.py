@@ -29,6 +29,8 @@ SILENCE = 5.0
 """For how many seconds Pull must bring nothing before a subscription counts as empty. One empty reply proves little."""
 
 EMULATOR_SILENCE = 0.3
+EMULATOR_PULL = 1.5
+"""The deadline of a Pull on the emulator, which answers an empty one a second before that."""
 
 ROUND_LETTERS = 10_000
 ROUND_BYTES = 64 * 2**20
@@ -48,6 +50,11 @@ class _Held(NamedTuple):
     message_id: str
     attributes: dict[str, str]
     parked_at: int
+
+    @property
+    def identity(self) -> tuple[str, int]:
+        """What two copies of one letter share. An id alone is shared by an event and those forwarded from it."""
+        return self.letter.id, hash(self.letter.raw)
 
 
 Visit = Callable[[list[_Held]], Awaitable[list[_Held]]]
@@ -73,10 +80,10 @@ class DeadLetters:
         await self._sender.send_dead_letter(paths.dead_topic, delivery.raw, attributes)
 
     async def peek(self, limit: int) -> list[DeadLetter]:
-        found: dict[str, _Held] = {}
+        found: dict[tuple[str, int], _Held] = {}
 
         async def note(page: list[_Held]) -> list[_Held]:
-            found.update((held.letter.id, held) for held in page)
+            found.update((held.identity, held) for held in page)
             return []
 
         await self._scan(note, lambda: limit - len(found))
@@ -84,7 +91,7 @@ class DeadLetters:
 
     async def redrive(self, ids: Collection[str] | None) -> int:
         stamp = {messages.REDRIVE_GROUP: bounded(self._group), messages.REDRIVE_ID: secrets.token_hex(8)}
-        sent: set[str] = set()
+        sent: set[tuple[str, int]] = set()
 
         async def resend(page: list[_Held]) -> list[_Held]:
             chosen, publishes = [], []
@@ -94,8 +101,8 @@ class DeadLetters:
                 if letter.event is None or failed_again or not (ids is None or letter.id in ids):
                     continue
                 chosen.append(held)
-                if letter.id not in sent:
-                    sent.add(letter.id)
+                if held.identity not in sent:
+                    sent.add(held.identity)
                     attributes |= messages.known_by(letter.event) | stamp
                     publishes.append(self._sender.send(self._topic, letter.event.run_id, letter.raw, attributes))
             await asyncio.gather(*publishes)
@@ -105,11 +112,11 @@ class DeadLetters:
         return len(sent)
 
     async def discard(self, ids: Collection[str]) -> int:
-        deleted: set[str] = set()
+        deleted: set[tuple[str, int]] = set()
 
         async def choose(page: list[_Held]) -> list[_Held]:
             chosen = [held for held in page if held.letter.id in ids]
-            deleted.update(held.letter.id for held in chosen)
+            deleted.update(held.identity for held in chosen)
             return chosen
 
         await self._scan(choose)
@@ -129,9 +136,7 @@ class DeadLetters:
             while more and wanted() > 0:
                 fresh, more = await self._gather(path, wanted(), leased, horizon)
                 done = [held.message_id for held in await visit(sorted(fresh, key=_in_order))]
-                await connection.persist(receipts.acknowledge, connection, path, [leased[one] for one in done])
-                for message_id in done:
-                    del leased[message_id]
+                await connection.persist(self._delete, path, done, leased)
         except NotFoundError:
             if leased or not connection.config.create:
                 raise
@@ -139,42 +144,53 @@ class DeadLetters:
             with contextlib.suppress(UnavailableError):
                 await connection.runtime.shielded(receipts.set_deadline(connection, path, list(leased.values()), 0))
 
+    async def _delete(self, path: str, message_ids: list[str], leased: dict[str, str]) -> None:
+        """Ack those of the letters that are still in `leased`, and take them out. Raise if any is left."""
+        ack_ids = {message_id: leased[message_id] for message_id in message_ids if message_id in leased}
+        refused = await receipts.acknowledge(self._connection, path, list(ack_ids.values()))
+        for message_id, ack_id in ack_ids.items():
+            if ack_id not in refused:
+                del leased[message_id]
+        if refused:
+            raise next(iter(refused.values()))
+
     async def _gather(self, path: str, count: int, leased: dict[str, str], horizon: float) -> tuple[list[_Held], bool]:
         """Lease a round of letters not yet in `leased`. Return them, and whether there may be more."""
         connection = self._connection
         now = connection.runtime.loop.time
         silence = EMULATOR_SILENCE if connection.config.emulator else SILENCE
         fresh: list[_Held] = []
-        size = 0
+        size = fruitless = 0
         began = progressed = now()
         pauses = backoff(silence / 20, silence / 5)
         while len(fresh) < count and size < ROUND_BYTES and now() < began + HOLD / 2:
-            last = now() >= progressed + silence
-            received = await connection.persist(self._pull, path, min(count - len(fresh), 1000), last)
+            received = await connection.persist(self._pull, path, min(count - len(fresh), 1000))
             new = {one.message.message_id: _read(one) for one in received if one.message.message_id not in leased}
             leased |= {one.message.message_id: one.ack_id for one in received}
             await connection.persist(receipts.set_deadline, connection, path, [one.ack_id for one in received], HOLD)
             fresh += new.values()
             size += sum(len(held.letter.raw) for held in new.values())
             if any(held.parked_at < horizon for held in new.values()):
-                progressed = now()
-            elif last:
+                progressed, fruitless = now(), 0
+            elif fruitless and now() >= progressed + silence:
                 return fresh, False
             else:
+                fruitless += 1
                 await asyncio.sleep(next(pauses))
         return fresh, True
 
-    async def _pull(self, path: str, count: int, must_answer: bool) -> list[Message]:
-        """Return some messages, or none. Only an answer tells an empty subscription from a dead connection."""
-        # The emulator hands messages to a Pull that has timed out. The service may answer an impatient one with none.
-        at_once = must_answer or self._connection.config.emulator is not None
-        request = protos.PULL.request(subscription=path, max_messages=count, return_immediately=at_once)
+    async def _pull(self, path: str, count: int) -> list[Message]:
+        """Wait for some messages, and return them or none. A Pull that may not wait can miss those that are there."""
+        request = protos.PULL.request(subscription=path, max_messages=count)
+        patience = EMULATOR_PULL if self._connection.config.emulator else SILENCE
         try:
-            return list((await self._connection.send(protos.PULL, request, SILENCE)).received_messages)
+            response = await self._connection.send(protos.PULL, request, patience)
         except UnavailableError as error:
-            if at_once or status.code_of(error) is not StatusCode.DEADLINE_EXCEEDED:
+            if status.code_of(error) is not StatusCode.DEADLINE_EXCEEDED:
                 raise
-            return []
+            request.return_immediately = True  # only an answer tells an empty subscription from a dead connection
+            response = await self._connection.send(protos.PULL, request, SILENCE)
+        return list(response.received_messages)
 
 
 def _read(received: Message) -> _Held:
