@@ -1,7 +1,9 @@
 """JSON, with the limits that every backend shares. As in JavaScript, NaN and the infinities travel as null."""
 
+import gc
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from datetime import datetime
 from typing import Any
 
 import msgspec
@@ -17,7 +19,12 @@ MAX_DEPTH = 128
 _TOO_DEEP = f"The event nests deeper than {MAX_DEPTH} levels, or contains itself. Flatten its data."
 _SQUARE = bytes.maketrans(b"{}", b"[]")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
-_ESCAPES = re.compile(rb"\\(?:ud[89ab]..\\ud[c-f]..|(ud[89a-f][0-9a-f]{2})|.)", re.IGNORECASE)
+_PLAIN = frozenset({dict, list, tuple, str, int, float, bool, type(None), datetime})
+_LONE_SURROGATE = re.compile(
+    r"""\\u[dD] (?: [89abAB] [0-9a-fA-F]{2} (?! \\u[dD][c-fC-F] )
+                  | [c-fC-F] [0-9a-fA-F]{2} (?<! \\u[dD][89abAB].. \\u.... ) )""",
+    re.VERBOSE,
+)
 
 
 def _simplify(value: Any) -> Any:
@@ -52,12 +59,16 @@ def encode(value: object) -> bytes:
         raise InvalidEventError(f"The event cannot be encoded: {error}. Send JSON data.") from error
     size = len(payload)
     if size > MAX_BYTES:
-        raise InvalidEventError(
-            f"The event is too large: {size:,} bytes, of at most {MAX_BYTES:,}. Store the data and send a reference."
-        )
-    if size > 2 * MAX_DEPTH and _too_deep(payload):
+        raise too_large(size)
+    if size > 2 * MAX_DEPTH and _many_brackets(payload) and not _plainly_shallow(value) and _too_deep(payload):
         raise InvalidEventError(_TOO_DEEP)
     return payload
+
+
+def too_large(size: int) -> InvalidEventError:
+    return InvalidEventError(
+        f"The event is too large: {size:,} bytes, of at most {MAX_BYTES:,}. Store the data and send a reference."
+    )
 
 
 def decode(payload: bytes | str) -> Any:
@@ -69,21 +80,41 @@ def decode(payload: bytes | str) -> Any:
     except UnicodeError:
         raise InvalidEventError("The message is not UTF-8.") from None
     except msgspec.DecodeError as error:
-        text = payload.encode() if isinstance(payload, str) else payload
-        if (mended := mend(text)) != text:
-            return decode(mended)
-        raise InvalidEventError(f"The message is not JSON: {error}.") from None
+        problem = f"The message is not JSON: {error}."
+    text = payload.encode() if isinstance(payload, str) else payload
+    if (mended := mend(text)) != text:
+        return decode(mended)
+    raise InvalidEventError(problem)
 
 
 def mend(text: bytes) -> bytes:
     """Replace lone surrogates, which JavaScript writes for a string that was cut in the middle of an emoji."""
-    return _ESCAPES.sub(lambda escape: rb"\ufffd" if escape[1] else escape[0], text)
+    if not text.rstrip().endswith((b"}", b"]", b'"')) or b"\0" in text:
+        return text  # cut short or binary, so past mending
+    # With escaped backslashes out of the way, every backslash starts an escape, and no match needs a Python call.
+    masked = text.replace(b"\\\\", b"\0\0").decode("latin-1")
+    mended, count = _LONE_SURROGATE.subn(r"\\ufffd", masked)
+    return mended.replace("\0", "\\").encode("latin-1") if count else text
+
+
+def _many_brackets(payload: bytes) -> bool:
+    """Whether there are enough of them to nest too deeply. `replace` finds them sooner than `count` does."""
+    return len(payload) - len(payload.replace(b"{", b"").replace(b"[", b"")) > MAX_DEPTH
+
+
+def _plainly_shallow(value: object) -> bool:
+    """Walk plain data a whole level at a time, without reading its strings. False means that it cannot tell."""
+    level: Sequence[object] = msgspec.structs.astuple(value) if isinstance(value, msgspec.Struct) else (value,)
+    for _ in range(MAX_DEPTH - 1):
+        if not _PLAIN.issuperset(map(type, level)):
+            return False
+        if not (level := gc.get_referents(*level)):
+            return True
+    return False
 
 
 def _too_deep(payload: bytes) -> bool:
-    """Measure nesting with whole-string operations; walking the value would cost more than encoding it."""
-    if len(payload) - len(payload.replace(b"{", b"").replace(b"[", b"")) <= MAX_DEPTH:  # quicker than `count`
-        return False
+    """Measure nesting exactly, with whole-string operations."""
     if b"\\" in payload:
         payload = payload.replace(b"\\\\", b"").replace(b'\\"', b"")
     structure = payload.translate(_SQUARE, _NOT_STRUCTURE).replace(b'""', b"")

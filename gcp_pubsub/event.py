@@ -1,17 +1,24 @@
 """The event, and its JSON form, which is Mastra's."""
 
-import itertools
-import os
-import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from datetime import UTC, datetime
-from typing import Any
+from typing import TYPE_CHECKING, Annotated, Any, Generic
 
 import msgspec
 from msgspec.structs import replace
 
 from . import codec
 from .errors import InvalidEventError
+from .ids import new_id
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeVar
+
+    Data = TypeVar("Data", covariant=True, default=Any)
+else:
+    from typing import TypeVar
+
+    Data = TypeVar("Data", covariant=True)
 
 UNDATED = datetime.min.replace(tzinfo=UTC)
 """The `created_at` that `parse` gives a message without one."""
@@ -20,30 +27,36 @@ _PLAIN_KEYS = frozenset({"type", "run_id", "runId", "data"})
 _OWN_KEYS = _PLAIN_KEYS | {"id", "created_at", "createdAt", "index", "delivery_attempt", "deliveryAttempt"}
 
 
-def _seed_ids() -> None:
-    """Ids have the shape of a UUID, at a tenth of `uuid4`'s cost: random for each process, then counted."""
-    global _ids
-    seed = str(uuid.uuid4())
-    _ids = map(f"{seed[:24]}%012x".__mod__, itertools.count(int(seed[24:], 16) // 2))
+class Event(msgspec.Struct, Generic[Data], frozen=True):
+    """One event. `id` and `created_at` are the same for the publisher, every delivery and the history.
 
-
-_ids: Iterator[str]
-_seed_ids()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_seed_ids)
-
-
-class Event(msgspec.Struct, frozen=True):
-    """One event. `id` and `created_at` are the same for the publisher, every delivery and the history."""
+    A callback that is annotated `Event[Order]` gets `data` validated into an `Order`.
+    """
 
     type: str
-    data: Any
+    data: Data
     run_id: str
-    id: str = msgspec.field(default_factory=lambda: next(_ids))
+    id: str = msgspec.field(default_factory=new_id)
     created_at: datetime = msgspec.field(default_factory=lambda: datetime.now(UTC))
     index: int | None = None
     delivery_attempt: int = 1
     extra: Mapping[str, Any] = {}
+    attributes: Mapping[str, str] = {}
+
+    if TYPE_CHECKING:  # or `Event(...)` would take its type from its data, where plain `Event` means `Event[Any]`
+
+        def __init__(
+            self,
+            type: str,
+            data: Any,
+            run_id: str,
+            id: str = ...,
+            created_at: datetime = ...,
+            index: int | None = None,
+            delivery_attempt: int = 1,
+            extra: Mapping[str, Any] = ...,
+            attributes: Mapping[str, str] = ...,
+        ) -> None: ...
 
     def __hash__(self) -> int:
         return hash(self.id)
@@ -65,10 +78,10 @@ class Event(msgspec.Struct, frozen=True):
         if not (isinstance(kind, str) and isinstance(run_id, str)):
             raise _unnamed(kind, run_id)
         extra = {} if _PLAIN_KEYS.issuperset(source) else _extra(source)
-        return Event(kind, source.get("data"), run_id, next(_ids), datetime.now(UTC), None, 1, extra)
+        return Event(kind, source.get("data"), run_id, new_id(), datetime.now(UTC), None, 1, extra)
 
     def to_json(self) -> bytes:
-        """Return the wire form, or raise `InvalidEventError` if it is unencodable, too large or too deep."""
+        """Return the wire form, which has no attributes. Raise `InvalidEventError` if it is past a limit or no JSON."""
         if self.extra or self.index is not None:
             return codec.encode(fields(self))
         return codec.encode(_Wire(self.type, self.run_id, self.id, self.created_at, self.delivery_attempt, self.data))
@@ -85,7 +98,7 @@ class Event(msgspec.Struct, frozen=True):
     @staticmethod
     def from_json(payload: bytes | str) -> "Event":
         """Read the wire form, or raise `InvalidEventError`. A missing id or time is assigned."""
-        return stamp(parse(codec.decode(payload)))
+        return stamp(read(payload))
 
 
 class LoggedEvent(Event, frozen=True):
@@ -101,6 +114,42 @@ class _Wire(msgspec.Struct, rename="camel", gc=False):
     created_at: datetime
     delivery_attempt: int
     data: Any
+
+
+class _Usual(msgspec.Struct, rename="camel", forbid_unknown_fields=True, gc=False):
+    """A body with nothing missing, odd or extra, which is read without building a dict."""
+
+    type: str
+    run_id: str
+    id: str
+    created_at: str
+    data: Any = None
+    index: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    delivery_attempt: Annotated[int, msgspec.Meta(gt=0)] = 1
+
+
+_decode_usual = msgspec.json.Decoder(_Usual).decode
+_expect_usual = True
+"""Whether the last body was usual. A wrong guess decodes twice, and changes no result."""
+
+
+def read(payload: bytes | str, attempt: int = 0) -> Event:
+    """Decode and `parse` a body, or raise `InvalidEventError`."""
+    global _expect_usual
+    if _expect_usual:
+        try:
+            body = _decode_usual(payload)
+            created_at = datetime.fromisoformat(body.created_at)
+        except (msgspec.DecodeError, ValueError, RecursionError):
+            pass
+        else:
+            if created_at.tzinfo is UTC:
+                attempt = attempt or body.delivery_attempt
+                return Event(body.type, body.data, body.run_id, body.id, created_at, body.index, attempt)
+    _expect_usual = False
+    event = parse(codec.decode(payload), attempt)
+    _expect_usual = not event.extra and event.id != "" and event.created_at is not UNDATED
+    return event
 
 
 def fields(event: Event) -> dict[str, Any]:
@@ -137,7 +186,7 @@ def parse(body: Any, attempt: int = 0) -> Event:
     try:
         created_at = datetime.fromisoformat(take("createdAt"))
         if created_at.tzinfo is not UTC:
-            created_at = _in_utc(created_at)
+            created_at = in_utc(created_at)
     except (KeyError, TypeError, ValueError, OverflowError):
         created_at = UNDATED
     event_id, index, stated = take("id", None), take("index", None), take("deliveryAttempt", 1)
@@ -156,7 +205,7 @@ def parse(body: Any, attempt: int = 0) -> Event:
 def stamp(event: Event, event_id: str = "", created_at: datetime | None = None) -> Event:
     """Fill in what `parse` found missing, from the arguments or else afresh."""
     if not event.id:
-        event = replace(event, id=event_id or next(_ids))
+        event = replace(event, id=event_id or new_id())
     if event.created_at is UNDATED:
         event = replace(event, created_at=created_at or datetime.now(UTC))
     return event
@@ -170,10 +219,12 @@ def _republished(event: Event) -> Event:
     if not isinstance(event.extra, Mapping):
         raise InvalidEventError(f"An Event's 'extra' is a mapping, not {type(event.extra).__qualname__}.")
     index = event.index if isinstance(event, LoggedEvent) else None
-    return Event(event.type, event.data, event.run_id, event.id, _in_utc(event.created_at), index, 1, event.extra)
+    created_at = in_utc(event.created_at)
+    return Event(event.type, event.data, event.run_id, event.id, created_at, index, 1, event.extra, event.attributes)
 
 
-def _in_utc(moment: datetime) -> datetime:
+def in_utc(moment: datetime) -> datetime:
+    """A time without a zone is taken to be in UTC."""
     return moment.replace(tzinfo=UTC) if moment.tzinfo is None else moment.astimezone(UTC)
 
 
