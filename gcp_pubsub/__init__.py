@@ -15,15 +15,18 @@ from .errors import (
     ConfigurationError,
     GapError,
     InvalidEventError,
+    LeaseLostError,
     NotFoundError,
     PubSubError,
     Reject,
+    Retry,
     UnavailableError,
 )
 from .event import Event
 from .options import BatchOptions, RetryPolicy
 from .reports import DeadLetter, Health, SubscriptionHealth
 from .threads import in_thread
+from .transport import Message
 from .url import connect
 
 if TYPE_CHECKING:
@@ -50,6 +53,8 @@ __all__ = [
     "Health",
     "InMemoryServerCache",
     "InvalidEventError",
+    "LeaseLostError",
+    "Message",
     "NotFoundError",
     "PubSub",
     "PubSubError",
@@ -57,6 +62,7 @@ __all__ = [
     "RedisServerCache",
     "RedisStreamsPubSub",
     "Reject",
+    "Retry",
     "RetryPolicy",
     "ServerCache",
     "Settle",

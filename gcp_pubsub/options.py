@@ -2,12 +2,22 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal, TypedDict
 
 from .errors import ConfigurationError
 from .event import Event
+from .reports import DeadLetter
+
+MAX_NAME = 64 * 2**10
+"""The longest topic or group, in bytes."""
+
+
+def check_name(kind: str, name: object, *, optional: bool = False) -> None:
+    check_type(kind, name, str, optional=optional)
+    if isinstance(name, str) and (len(name) > MAX_NAME or len(name.encode(errors="surrogatepass")) > MAX_NAME):
+        raise ConfigurationError(f"The {kind} {name[:40]!r}… is too long: a name has at most {MAX_NAME:,} bytes.")
 
 
 def check_count(name: str, value: object, *, least: int = 1, optional: bool = False) -> None:
@@ -103,12 +113,16 @@ class ReplayOptions(TypedDict, total=False):
     settle_timeout: float | None
     start_from: Literal["earliest", "latest"] | None
     batch: BatchOptions | None
+    format: Any
+    """The name of a built-in format, or a `Format`."""
+    filter: Mapping[str, str | Sequence[str]] | None
 
 
 class SubscribeOptions(ReplayOptions, total=False):
     """The keywords of `subscribe`."""
 
     group: str | None
+    on_dead_letter: Callable[[DeadLetter], object] | None
 
 
 @dataclass(frozen=True, slots=True)

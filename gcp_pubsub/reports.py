@@ -5,7 +5,18 @@ from typing import Literal
 
 from .event import Event
 
-State = Literal["starting", "active", "reconnecting", "draining", "failed"]
+State = Literal["starting", "active", "reconnecting", "paused", "draining", "failed"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RunningCall:
+    """A callback at work, and for how many seconds."""
+
+    event_id: str
+    type: str
+    run_id: str
+    attempt: int
+    seconds: float
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -25,6 +36,10 @@ class SubscriptionHealth:
     running: int
     held: int
     held_bytes: int
+    skipped: int = 0
+    """Acked without a call: repeats, what the filter leaves out, and redrives for another group."""
+    calls: tuple[RunningCall, ...] = ()
+    """The longest first."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +48,8 @@ class Health:
 
     ok: bool
     subscriptions: tuple[SubscriptionHealth, ...]
+    publish_error: str | None = None
+    """What holds publishes up now. It has no bearing on `ok`."""
 
 
 @dataclass(frozen=True, slots=True)

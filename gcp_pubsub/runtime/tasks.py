@@ -1,0 +1,161 @@
+"""What a bus's parts share: one event loop, the background tasks on it, and the way to report a failure."""
+
+import asyncio
+import contextvars
+import inspect
+import os
+import weakref
+from collections.abc import Callable, Coroutine
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from ..callback import finish, logger
+from ..errors import ClosedError, ConfigurationError, PubSubError, UnavailableError
+from ..options import check_callable
+from .failures import as_pubsub_error
+
+if TYPE_CHECKING:
+    from .telemetry import Telemetry
+
+T = TypeVar("T")
+ErrorHook = Callable[[PubSubError], object]
+
+_in_use: "weakref.WeakSet[Runtime]" = weakref.WeakSet()
+
+
+def _disown_all() -> None:
+    """A forked child may run its parent's loop object, but the connections on it would hang there."""
+    for runtime in _in_use:
+        runtime._bound = "the parent's loop"
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_all)
+
+
+class Runtime:
+    """Owns every background task of one bus, so that closing can end them all."""
+
+    loop: asyncio.AbstractEventLoop
+    """Set by the first `enter`."""
+
+    def __init__(self, system: str, on_error: ErrorHook | None = None) -> None:
+        check_callable("on_error", on_error)
+        self.closed = False
+        self.context = contextvars.Context()
+        """For timers, which would otherwise keep alive the context of whichever call set them."""
+        self.telemetry: Telemetry | None = None
+        self.on_error = on_error
+        self._system = system
+        self._bound: object = None
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._hooks: set[asyncio.Task[None]] = set()
+
+    @property
+    def at_home(self) -> bool:
+        """Whether the bus has been used, and on the running loop of this process."""
+        return self._bound is asyncio.get_running_loop()
+
+    @property
+    def runs_elsewhere(self) -> bool:
+        """Whether the bus is at work on another thread's loop."""
+        return isinstance(self._bound, asyncio.AbstractEventLoop) and self._bound.is_running() and not self.at_home
+
+    def enter(self) -> None:
+        """Begin a public call: bind to the running loop, or raise if the bus cannot work here."""
+        if self.closed:
+            raise ClosedError("This bus is closed. Create a new one.")
+        if asyncio.get_running_loop() is self._bound:
+            return
+        if self._bound is not None:
+            raise ConfigurationError(
+                "This bus was first used on another event loop, or before a fork. Create one per loop and process, "
+                "or use connect_sync, whose bus any thread or forked child may call."
+            )
+        from .telemetry import Telemetry  # OpenTelemetry is slow to import
+
+        self.loop = self._bound = asyncio.get_running_loop()
+        _in_use.add(self)
+        self.telemetry = Telemetry.if_configured(self._system)
+
+    def task(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Return a task with a fresh context, which `stop` leaves alone.
+
+        It bypasses the loop's task factory: an eager one would run `work` before its starter has changed its own state.
+        """
+        return asyncio.Task(work, loop=self.loop, context=contextvars.Context())
+
+    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Run `work` in the background, in a fresh context. What it raises is reported."""
+        task = self.task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._reap, context=self.context)
+        return task
+
+    async def shielded(self, work: Coroutine[Any, Any, T]) -> T:
+        """Await `work` in a task of the bus, which goes on if the caller is cancelled."""
+        task = self.task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._forget)
+        await asyncio.wait([task])
+        if task.cancelled():
+            raise ClosedError("The bus was closed during this call.")
+        return task.result()
+
+    def later(self, delay: float, action: Callable[..., object], *arguments: object) -> asyncio.TimerHandle:
+        return self.loop.call_later(delay, action, *arguments, context=self.context)
+
+    def report(self, error: PubSubError) -> None:
+        """Hand a background failure to `on_error`. Never raises."""
+        if self.on_error is None:
+            explained = isinstance(error, UnavailableError)  # an outage's traceback shows only a client's insides
+            logger.error("%s", error, exc_info=None if explained else error.__cause__)
+            return
+        try:
+            result = self.on_error(error)
+        except (Exception, asyncio.CancelledError):
+            logger.exception("on_error failed while handling: %s", error)
+        else:
+            if inspect.isawaitable(result):
+                hook = self.task(finish(result))
+                self._hooks.add(hook)
+                hook.add_done_callback(partial(self._hook_ended, error))
+
+    async def finish_hooks(self, timeout: float) -> None:
+        """Wait that long for the calls of an async `on_error`."""
+        if self._hooks:
+            await asyncio.wait(self._hooks, timeout=timeout)
+
+    @property
+    def in_hook(self) -> bool:
+        return asyncio.current_task() in self._hooks
+
+    async def stop(self, timeout: float) -> None:
+        """End every task within that time. Those of `on_error` get half of it to finish."""
+        deadline = self.loop.time() + timeout
+        await self._cancel(self._tasks, deadline)
+        await self.finish_hooks((deadline - self.loop.time()) / 2)
+        await self._cancel(self._hooks, deadline)
+
+    async def _cancel(self, tasks: set[asyncio.Task[Any]], deadline: float) -> None:
+        while tasks:  # one that ends may start another
+            await asyncio.sleep(0)  # a task cancelled before its first step would skip its cleanup
+            for task in tasks:
+                task.cancel()
+            if tasks and (await asyncio.wait(tasks, timeout=deadline - self.loop.time()))[1]:
+                return
+
+    def _hook_ended(self, error: PubSubError, hook: asyncio.Task[None]) -> None:
+        self._hooks.discard(hook)
+        if hook.cancelled():
+            logger.error("on_error was cancelled while handling: %s", error, exc_info=error.__cause__)
+        elif hook.exception() is not None:
+            logger.error("on_error failed while handling: %s", error, exc_info=hook.exception())
+
+    def _forget(self, task: asyncio.Task[Any]) -> BaseException | None:
+        self._tasks.discard(task)
+        return None if task.cancelled() else task.exception()
+
+    def _reap(self, task: asyncio.Task[Any]) -> None:
+        if isinstance(error := self._forget(task), Exception):
+            self.report(as_pubsub_error(error, "A background task"))

@@ -1,0 +1,157 @@
+"""Traces and metrics, through OpenTelemetry's API and by its messaging conventions."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from time import perf_counter
+
+from msgspec.structs import replace
+from opentelemetry import context, metrics, propagate, trace
+
+from ..callback import finish
+from ..errors import InvalidEventError
+from ..event import Event
+
+CARRIER = "traceContext"
+"""The top-level key in which an event carries its trace. In the body it passes through every broker and cache."""
+
+MAX_DESTINATIONS = 200
+"""How many topics a bus names in metrics and span names. An SDK keeps a series for each, for good."""
+
+_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10)
+_NAME, _TEMPLATE = "messaging.destination.name", "messaging.destination.template"
+
+Labels = dict[str, str]
+
+
+class Telemetry:
+    def __init__(self, system: str) -> None:
+        self._system = system
+        self._destinations: set[str] = set()
+        self._tracer = trace.get_tracer_provider().get_tracer("gcp_pubsub")
+        meter = metrics.get_meter_provider().get_meter("gcp_pubsub")
+        self._sent = meter.create_counter("messaging.client.sent.messages", "{message}", "Events published.")
+        self._consumed = meter.create_counter("messaging.client.consumed.messages", "{message}", "Callback calls.")
+        self._retried = meter.create_counter("gcp_pubsub.retried.messages", "{message}", "Events to be tried again.")
+        self._parked = meter.create_counter("gcp_pubsub.parked.messages", "{message}", "Dead letters made.")
+        self._active = meter.create_up_down_counter("gcp_pubsub.active.messages", "{message}", "Calls in progress.")
+        self._send_time = meter.create_histogram(
+            "messaging.client.operation.duration", "s", "Time in publish.", explicit_bucket_boundaries_advisory=_SECONDS
+        )
+        self._call_time = meter.create_histogram(
+            "messaging.process.duration", "s", "Time in callbacks.", explicit_bucket_boundaries_advisory=_SECONDS
+        )
+
+    @classmethod
+    def if_configured(cls, system: str) -> "Telemetry | None":
+        """Return `None` unless the program has set a provider: even no-op spans would double the cost of an event.
+
+        A bus asks once, at its first call.
+        """
+        providers = (trace.get_tracer_provider(), metrics.get_meter_provider())
+        stand_ins = all(
+            type(p).__module__.startswith(("opentelemetry.trace", "opentelemetry.metrics")) for p in providers
+        )
+        return None if stand_ins else cls(system)
+
+    @contextmanager
+    def sending(self, topic: str, event: Event) -> Iterator[Event]:
+        """Span a publish, and yield the event with that span's context in it."""
+        labels, started, sent = self._labels("send", topic, None, event), perf_counter(), 1
+        try:
+            with self._span(trace.SpanKind.PRODUCER, labels, topic, event):
+                yield with_current_trace(event)
+        except InvalidEventError:
+            sent = 0
+            raise
+        finally:
+            self._sent.add(sent, labels)
+            self._send_time.record(perf_counter() - started, labels)
+
+    def processing(self, invoke: Callable[[Event], object], topic: str, group: str | None) -> Callable[[Event], object]:
+        """Wrap a callback in a span that continues its publisher's trace."""
+
+        async def traced(event: Event) -> None:
+            labels, started = self._labels("process", topic, group, event), perf_counter()
+            outcome = dict(labels)
+            self._consumed.add(1, labels)
+            self._active.add(1, labels)
+            token = context.attach(_context_of(event))
+            try:
+                with self._span(trace.SpanKind.CONSUMER, outcome, topic, event):
+                    await finish(invoke(event))
+            finally:
+                self._active.add(-1, labels)
+                self._call_time.record(perf_counter() - started, outcome)
+                context.detach(token)
+
+        return traced
+
+    def retried(self, topic: str, group: str | None, event: Event) -> None:
+        self._retried.add(1, self._labels("process", topic, group, event))
+
+    def parked(self, topic: str, group: str | None, event: Event) -> None:
+        self._parked.add(1, self._labels("process", topic, group, event))
+
+    def _labels(self, operation: str, topic: str, group: str | None, event: Event) -> Labels:
+        """Return the attributes that have few values, however many runs there are."""
+        labels = {
+            "messaging.system": self._system,
+            "messaging.operation.name": operation,
+            "messaging.operation.type": operation,
+        }
+        destination = _template(topic, event.run_id)
+        if len(self._destinations) < MAX_DESTINATIONS:
+            self._destinations.add(destination)
+        if destination in self._destinations:
+            labels[_NAME if destination == topic else _TEMPLATE] = destination
+        if group is not None:
+            labels["messaging.consumer.group.name"] = group
+        return labels
+
+    @contextmanager
+    def _span(self, kind: trace.SpanKind, labels: Labels, topic: str, event: Event) -> Iterator[None]:
+        """Span a block. If it fails, `labels` gets the error's type too."""
+        name = f"{labels['messaging.operation.name']} {labels.get(_NAME) or labels.get(_TEMPLATE, '')}".rstrip()
+        attributes: dict[str, str | int] = {
+            **labels,
+            _NAME: topic,
+            "messaging.message.id": event.id,
+            "messaging.message.conversation_id": event.run_id,
+            "gcp_pubsub.event.type": event.type,
+        }
+        links = []
+        if kind is trace.SpanKind.CONSUMER:
+            attributes["gcp_pubsub.event.delivery_attempt"] = event.delivery_attempt
+            if (creation := trace.get_current_span().get_span_context()).is_valid:
+                links.append(trace.Link(creation))
+        with self._tracer.start_as_current_span(name, kind=kind, attributes=attributes, links=links) as span:
+            try:
+                yield
+            except BaseException as error:
+                failure = type(error)
+                labels["error.type"] = f"{failure.__module__}.{failure.__qualname__}".removeprefix("builtins.")
+                span.set_attribute("error.type", labels["error.type"])
+                span.set_status(trace.StatusCode.ERROR)  # which the API leaves unset for a cancellation
+                raise
+
+
+def with_current_trace(event: Event) -> Event:
+    carrier: dict[str, str] = {}
+    propagate.inject(carrier)
+    return replace(event, extra={**event.extra, CARRIER: carrier}) if carrier else event
+
+
+def _context_of(event: Event) -> context.Context:
+    carrier = event.extra.get(CARRIER)
+    if isinstance(carrier, dict) and all(isinstance(value, str) for value in carrier.values()):
+        return propagate.extract(carrier)
+    return context.Context()
+
+
+def _template(topic: str, run_id: str) -> str:
+    """Return `run.{run_id}` for a run's own topic, and any other topic as it is."""
+    if not run_id:
+        return topic
+    before, found, after = topic.rpartition(run_id)
+    whole_word = found and not (before[-1:].isalnum() or after[:1].isalnum())
+    return f"{before}{{run_id}}{after}" if whole_word else topic

@@ -1,0 +1,95 @@
+"""A feed for a broker that is asked for messages."""
+
+import asyncio
+import contextvars
+from abc import abstractmethod
+from collections.abc import Sequence
+
+from ..errors import PubSubError, UnavailableError
+from ..runtime.failures import guarded
+from ..runtime.waiting import Signal, backoff
+from .feed import Feed, Inbox
+from .message import Message
+
+LAST_RECEIVE = 0.3
+"""For how many seconds stopping waits for a `receive` in flight. What a cancelled one took waits for its lease."""
+
+
+class PollingFeed(Feed):
+    """Calls `receive` whenever there is room, and deals with starting, stopping, outages and backoff."""
+
+    poll_interval = 0.05
+    """The seconds that `rest` waits."""
+
+    inbox: Inbox
+    """Set by `start`."""
+
+    __task: asyncio.Task[None] | None = None
+    __signal: Signal | None = None
+    __receiving = __woken = False
+
+    @abstractmethod
+    async def receive(self, max_messages: int, max_bytes: int) -> Sequence[Message]:
+        """Take and return up to that many messages, in order. The one that passes `max_bytes` is the last.
+
+        `max_messages` is 0 when the window is full, but for released messages that the engine expects back. Return
+        only those then, for the rest of their runs wait for them.
+        """
+
+    async def open(self) -> None:
+        """Take a place in the topic, so that later publishes are sure to arrive. Each `start` calls it."""
+        return
+
+    async def rest(self, found: int) -> None:
+        """Wait after a `receive` that found that many: by default, if it found none, for `poll_interval` or `wake`."""
+        if not found and self.__signal is not None:
+            await self.__signal.until(lambda: self.__woken, self.poll_interval)
+
+    def wake(self) -> None:
+        """Say that there may be messages, which cuts the default `rest` short."""
+        self.__woken = True
+        if self.__signal is not None:
+            self.__signal.notify()
+
+    async def start(self, inbox: Inbox) -> None:
+        self.inbox, self.__signal = inbox, Signal()
+        await self.open()
+        self.__task = asyncio.Task(self.__poll(), context=contextvars.Context())
+
+    async def stop(self) -> None:
+        task, self.__task = self.__task, None
+        if task is None:
+            return
+        try:
+            if self.__receiving:
+                await asyncio.wait([task], timeout=LAST_RECEIVE)
+        finally:
+            task.cancel()
+        await asyncio.wait([task], timeout=LAST_RECEIVE)
+
+    async def __poll(self) -> None:
+        pauses = backoff(longest=2.0)
+        while self.__task is not None:
+            try:
+                await guarded(self.__turn(), "Receiving")
+            except UnavailableError as error:
+                self.inbox.trouble(error)
+                await asyncio.sleep(next(pauses))
+            except PubSubError as error:
+                self.inbox.end(error)
+                return
+            else:
+                pauses = backoff(longest=2.0)
+
+    async def __turn(self) -> None:
+        await self.inbox.room()
+        self.__receiving, self.__woken = True, False
+        try:
+            messages = await self.receive(*self.inbox.vacancy)
+        finally:
+            self.__receiving = False
+        self.inbox.trouble(None)
+        self.inbox.put(messages)
+        if self.__task is not None:
+            await asyncio.sleep(0)  # a `receive` that never waits would otherwise keep the loop to itself
+            await self.rest(len(messages))
