@@ -7,7 +7,8 @@ python3 dev.py setup                   only set up: .venv, the emulator, and the
 python3 dev.py bench [args]            set up and run the benchmarks
 python3 dev.py matrix [legs] [pytest args]
                                        test in fresh environments; the legs, by default all, are
-                                       oldest (Python 3.11), newest (Python) and lowest (dependency versions)
+                                       oldest (Python 3.11), newest (Python), lowest (dependency versions),
+                                       and the conformance suite with eager (tasks) and on uvloop
 """
 
 from __future__ import annotations
@@ -32,7 +33,11 @@ LEGS = {
     "oldest": ("python-oldest", "highest"),
     "newest": ("python-newest", "highest"),
     "lowest": ("python-oldest", "lowest-direct"),
+    "eager": ("python-newest", "highest"),
+    "uvloop": ("python-newest", "highest"),
 }
+# For the legs that run the conformance suite on another kind of event loop: what that loop needs installed.
+LOOPS = {"eager": (), "uvloop": ("uvloop",)}
 
 
 def activated(venv: Path) -> dict[str, str]:
@@ -116,12 +121,14 @@ def matrix(args: list[str]) -> int:
 def run_leg(leg: str, pytest_args: list[str]) -> bool:
     python, resolution = LEGS[leg]
     venv = ROOT / f".venv-{leg}"
+    requirements = (*EVERYTHING, *LOOPS.get(leg, ()))
+    on_loop = ("tests/conformance", f"--loop={leg}") if leg in LOOPS else ()
     return (
         obtain(python)
         # From scratch, because uv keeps any installed version that fits instead of resolving again.
         and run(UV, "venv", "--clear", "--python", ROOT / ".tools" / python / "bin/python", venv)
-        and run(UV, "pip", "install", "--quiet", "--python", venv, "--resolution", resolution, *EVERYTHING)
-        and run(*PYTEST, *pytest_args, venv=venv)
+        and run(UV, "pip", "install", "--quiet", "--python", venv, "--resolution", resolution, *requirements)
+        and run(*PYTEST, *on_loop, *pytest_args, venv=venv)
     )
 
 

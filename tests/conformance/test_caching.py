@@ -2,12 +2,11 @@ import pytest
 
 from gcp_pubsub import EventEmitterPubSub, InMemoryServerCache, RedisServerCache, with_caching
 from gcp_pubsub.testing import PubSubContract
-
-EMITTER = ("groups", "backlog", "retries", "concurrency", "draining")
+from tests.support.backends import CAPABILITIES
 
 
 class TestInMemory(PubSubContract):
-    capabilities = EMITTER
+    capabilities = CAPABILITIES["memory"]
 
     @pytest.fixture
     def make_bus(self):
@@ -15,7 +14,7 @@ class TestInMemory(PubSubContract):
 
 
 class TestInRedis(PubSubContract):
-    capabilities = EMITTER
+    capabilities = CAPABILITIES["memory"]
 
     @pytest.fixture
     def make_bus(self, redis_url):

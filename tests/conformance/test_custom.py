@@ -3,6 +3,7 @@
 import asyncio
 import re
 import sys
+import uuid
 from pathlib import Path
 
 import pytest
@@ -11,10 +12,11 @@ from msgspec.structs import replace
 from gcp_pubsub import Event, EventEmitterPubSub, RetryPolicy
 from gcp_pubsub.testing import PubSubContract
 from gcp_pubsub.testing.contract.rig import Rig
+from tests.support.backends import CAPABILITIES
 
 MANUAL = Path(__file__).parents[2] / "docs/testing.md"
 EXAMPLES = dict(re.findall(r"```python\n# (\w+)\.py\n(.*?)```", MANUAL.read_text(), re.DOTALL))
-EMITTER_CAPABILITIES = ("groups", "backlog", "retries", "concurrency", "draining")
+FIRST_CAPABILITIES = ("shared", "groups", "backlog", "durable", "retries", "concurrency", "draining")
 
 
 def run_examples(pytester, *names, mode="strict"):
@@ -70,7 +72,20 @@ class Restamps(EventEmitterPubSub):
 
 class Repeats(EventEmitterPubSub):
     async def publish(self, topic, event, **options):
-        return await super().publish(topic, await super().publish(topic, event, **options), **options)
+        await super().publish(topic, Event.create(event).replace(id=uuid.uuid4().hex), **options)
+        return await super().publish(topic, event, **options)
+
+
+class SkipsById(EventEmitterPubSub):
+    def __init__(self):
+        super().__init__()
+        self.ids = set()
+
+    async def publish(self, topic, event, **options):
+        event = Event.create(event)
+        topic = "nowhere" if event.id in self.ids else topic
+        self.ids.add(event.id)
+        return await super().publish(topic, event, **options)
 
 
 class Loses(EventEmitterPubSub):
@@ -134,6 +149,8 @@ BROKEN = [
     (without("flush"), "Flushing", "flush_waits_for_a_running_callback"),
     (CutsCallbacksShort, "Closing", "a_running_callback_finishes_and_may_still_publish"),
     (without("discard"), "DeadLetters", "redrive_and_discard_take_only_the_ids_given"),
+    (SkipsById, "Repeats", "the_same_id_with_another_type_run_or_data_is_another_event"),
+    (forcing(retry=RetryPolicy(None, 0.2, 0.2)), "Runs", "a_retry_delay_outlasts_its_worker"),
     (forcing(batch=None), "Batching", "max_size_releases_and_flush_forces_out_the_rest"),
     (
         type("ClaimsALog", (EventEmitterPubSub,), {"supports_offsets": True}),
@@ -146,8 +163,24 @@ BROKEN = [
 @pytest.mark.parametrize(("backend", "subject", "test"), BROKEN, ids=[case[0].__name__ for case in BROKEN])
 async def test_a_broken_backend_is_caught(backend, subject, test, caplog):
     """Each is the emitter, which passes that test, with one fault."""
-    rig = Rig(backend, EMITTER_CAPABILITIES, 0.5, caplog)
+    rig = Rig(backend, CAPABILITIES["memory"], 0.5, caplog)
     check = getattr(getattr(PubSubContract, f"Test{subject}")(), f"test_{test}")
     with pytest.raises(AssertionError):
         await check(rig)
     await rig.dismantle(PubSubContract().remove_topic)
+
+
+def test_a_subclass_with_only_the_first_capabilities_is_spared_the_later_subjects(pytester):
+    pytester.makepyfile(f"""
+        import pytest
+        from gcp_pubsub import EventEmitterPubSub
+        from gcp_pubsub.testing import PubSubContract
+
+        class TestMine(PubSubContract):
+            capabilities = {FIRST_CAPABILITIES}
+            make_bus = pytest.fixture(lambda self: EventEmitterPubSub)
+    """)
+    assert set(pytester.runpytest_subprocess("-k", "TestRepeats or TestRuns").parseoutcomes()) == {
+        "skipped",
+        "deselected",
+    }

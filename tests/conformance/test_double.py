@@ -13,6 +13,7 @@ from gcp_pubsub import GoogleCloudPubSub
 from gcp_pubsub.backends.google import dead_letters
 from gcp_pubsub.testing import PubSubContract
 from tests.double import Service
+from tests.support.backends import CAPABILITIES
 
 REAL_PROJECT_TESTS = Path(__file__).with_name("test_real_project.py")
 
@@ -27,7 +28,7 @@ def service(monkeypatch):
 
 
 class TestDouble(PubSubContract):
-    capabilities = ("shared", "groups", "backlog", "durable", "retries", "concurrency", "draining")
+    capabilities = CAPABILITIES["google"]
     exactly_once = False
 
     @pytest.fixture

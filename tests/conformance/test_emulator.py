@@ -4,10 +4,11 @@ import pytest
 
 from gcp_pubsub import GoogleCloudPubSub
 from gcp_pubsub.testing import PubSubContract
+from tests.support.backends import CAPABILITIES
 
 
 class TestEmulator(PubSubContract):
-    capabilities = ("shared", "groups", "backlog", "durable", "retries", "concurrency", "draining")
+    capabilities = CAPABILITIES["google"]
 
     @pytest.fixture
     def make_bus(self, pubsub_emulator):

@@ -10,6 +10,7 @@ import pytest
 
 from gcp_pubsub import GoogleCloudPubSub
 from gcp_pubsub.testing import PubSubContract
+from tests.support.backends import CAPABILITIES
 
 PROJECT = os.environ.get("GCP_PUBSUB_TEST_PROJECT", "").strip()
 __test__ = bool(PROJECT)
@@ -17,7 +18,7 @@ __test__ = bool(PROJECT)
 
 @pytest.mark.timeout(900)
 class TestRealProject(PubSubContract):
-    capabilities = ("shared", "groups", "backlog", "durable", "retries", "concurrency", "draining")
+    capabilities = CAPABILITIES["google"]
     patience = 180.0  # creating a subscription can take a minute, and reusing a deleted name longer
 
     @pytest.fixture

@@ -4,10 +4,11 @@ import pytest
 
 from gcp_pubsub import RedisStreamsPubSub
 from gcp_pubsub.testing import PubSubContract
+from tests.support.backends import CAPABILITIES
 
 
 class TestRedis(PubSubContract):
-    capabilities = ("shared", "groups", "backlog", "durable", "retries", "concurrency", "draining")
+    capabilities = CAPABILITIES["redis"]
 
     @pytest.fixture
     def make_bus(self, redis_url):

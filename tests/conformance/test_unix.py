@@ -4,10 +4,11 @@ import pytest
 
 from gcp_pubsub import UnixSocketPubSub
 from gcp_pubsub.testing import PubSubContract
+from tests.support.backends import CAPABILITIES
 
 
 class TestUnixSocket(PubSubContract):
-    capabilities = ("shared", "groups", "backlog", "retries", "concurrency", "draining")
+    capabilities = CAPABILITIES["unix"]
 
     @pytest.fixture
     def make_bus(self):

@@ -18,7 +18,9 @@ from . import (
     history,
     ordering,
     publishing,
+    repeats,
     retries,
+    runs,
     streaming,
     subscribing,
 )
@@ -48,6 +50,10 @@ class PubSubContract:
     - `retries`: a nack brings the event back; `retry`, `timeout`, `settle_timeout` and `Reject` work.
     - `concurrency`: callbacks run apart from the publisher and each other; `concurrency` and `ordered` work.
     - `draining`: `aclose` lets running callbacks finish, and cancels them at its timeout.
+    - `repeats`: the same id with the same content is handled once, and nothing else is skipped.
+    - `shared_order`: a run's order holds across the buses of a group.
+    - `stuck_runs`: a run that hangs or fails holds up no other, however many events wait behind it.
+    - `lasting_delays`: a retry delay holds when its worker leaves.
 
     Offsets, batching, dead letters and health are read from the bus.
     """
@@ -69,6 +75,8 @@ class PubSubContract:
     TestDeadLetters = dead_letters.DeadLetters
     TestBatching = batching.Batching
     TestHistory = history.History
+    TestRepeats = repeats.Repeats
+    TestRuns = runs.Runs
 
     @pytest.fixture
     def make_bus(self) -> Callable[[], PubSub]:

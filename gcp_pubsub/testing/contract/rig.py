@@ -15,7 +15,19 @@ from gcp_pubsub.options import RetryPolicy, SubscribeOptions
 
 from .listeners import SENTINEL, Judge, Listener, Record, Stuck
 
-Declared = Literal["shared", "groups", "backlog", "durable", "retries", "concurrency", "draining"]
+Declared = Literal[
+    "shared",
+    "groups",
+    "backlog",
+    "durable",
+    "retries",
+    "concurrency",
+    "draining",
+    "repeats",
+    "shared_order",
+    "stuck_runs",
+    "lasting_delays",
+]
 Detected = Literal["supports_offsets", "supports_native_batching", "dead_letters", "health"]
 
 RUN = "run"
