@@ -1,22 +1,24 @@
 locals {
-  alerts = merge([
-    for id, group in local.groups : {
-      "${id} backlog" = {
+  alerts = merge(
+    {
+      for id in keys(local.groups) : "${id} backlog" => {
         subscription = google_pubsub_subscription.group[id].name
         metric       = "oldest_unacked_message_age"
         threshold    = var.alerts.backlog_age
         summary      = "an event has waited over ${var.alerts.backlog_age} s"
         advice       = "The group's workers are down, too few, or stuck on one run. Check their logs."
-      }
-      "${id} dead letters" = {
+      } if var.alerts != null
+    },
+    {
+      for id in keys(local.parking_groups) : "${id} dead letters" => {
         subscription = google_pubsub_subscription.dead[id].name
         metric       = "num_undelivered_messages"
         threshold    = 0
         summary      = "dead letters are waiting"
         advice       = "Read them with `dead_letters`, then `redrive` or `discard` them within ${var.retention_days} days."
-      }
-    } if var.alerts != null
-  ]...)
+      } if var.alerts != null
+    },
+  )
 }
 
 resource "google_monitoring_alert_policy" "group" {

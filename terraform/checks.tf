@@ -1,6 +1,10 @@
 # The rules for var.topics. Each gives a sentence when it is broken and "" otherwise, so one plan reports them all.
 
 locals {
+  legal_id    = "[A-Za-z][A-Za-z0-9._~+%-]{2,254}"
+  label_key   = "^[\\p{Ll}\\p{Lo}][\\p{Ll}\\p{Lo}\\p{N}_-]{0,62}$"
+  label_value = "^[\\p{Ll}\\p{Lo}\\p{N}_-]{0,63}$"
+
   topic_problems = [
     for name, topic in var.topics : formatlist("topic %s: %s", jsonencode(name), compact([
       local.foreign_topics[name] && startswith(name, "projects/${var.project_id}/")
@@ -8,28 +12,86 @@ locals {
 
       length(topic.publishers) > 0 && !contains(keys(local.created_topics), name)
       ? "publishers must be granted where the topic is made, and this module does not make it" : "",
+
+      (topic.schema != null || topic.retention != null || topic.timers) && !contains(keys(local.created_topics), name)
+      ? "schema, retention and timers must be set where the topic is made, and this module does not make it" : "",
+
+      topic.kms_key_name == null || can(regex("^projects/[^/\\s]+/locations/[^/\\s]+/keyRings/[^/\\s]+/cryptoKeys/[^/\\s]+$", topic.kms_key_name))
+      ? "" : "kms_key_name must be projects/P/locations/L/keyRings/R/cryptoKeys/K, without a version",
+
+      topic.regions == null || try(length(topic.regions) > 0 && alltrue([for region in topic.regions : can(regex("^[a-z]+(-[a-z]+)+[0-9]+$", region))]), false)
+      ? "" : "regions must list one or more regions, such as \"europe-west1\"",
+
+      topic.retention == null || try(600 <= topic.retention && topic.retention <= 2678400 && floor(topic.retention) == topic.retention, false)
+      ? "" : "retention must be whole seconds from 600 (10 minutes) to 2678400 (31 days)",
+
+      topic.schema == null || can(regex("^(projects/[^/\\s]+/schemas/)?${local.legal_id}$", topic.schema.name))
+      ? "" : "schema.name must be a schema's id, or projects/P/schemas/S",
+
+      topic.schema == null || can(regex("^(?i:JSON|BINARY)$", topic.schema.encoding))
+      ? "" : "schema.encoding must be \"JSON\" or \"BINARY\"",
+
+      contains(keys(topic.labels), "gcp-pubsub")
+      ? "the label \"gcp-pubsub\" marks what the library made and may delete, so use another key" : "",
+
+      alltrue([for key, value in topic.labels : can(regex(local.label_key, key)) && can(regex(local.label_value, value))])
+      ? "" : "labels hold at most 63 lower-case letters, digits, \"_\" and \"-\", and a key starts with a letter",
+
+      topic.timers && (strcontains(name, ",") || trimspace(name) != name || name == "")
+      ? "timers go in a URL's list, so the name cannot be empty, hold a comma, or start or end with a space" : "",
     ]))
   ]
 
   group_problems = [
-    for group in local.named_groups : formatlist("%s: %s", group.title, compact([
+    for group in local.identified_groups : formatlist("%s: %s", group.title, compact([
       contains(["run", "topic", "none"], group.ordering)
       ? "" : "ordering must be \"run\", \"topic\" or \"none\"",
 
       group.exactly_once && group.push != null
       ? "Pub/Sub offers exactly_once by pull only, so remove it or push" : "",
+
+      !group.named || (can(regex("^${local.legal_id}$", group.name)) && !startswith(lower(group.name), "goog"))
+      ? "" : "name must be the id of a subscription in this project: 3 to 255 letters, digits and \"-_.~+%\", first a letter, and not \"goog\" first",
+
+      group.filter_text != null && (!group.named || length(group.filter) > 0)
+      ? "filter_text is for a group with a name, in place of filter" : "",
+
+      alltrue([for key, values in group.filter : try(length(values) > 0 && !contains([for value in values : value == null], true), false)])
+      ? "" : "filter needs one or more values for each attribute",
+
+      anytrue([for key in keys(group.filter) : can(regex("^($|(?i:goog)|gcp_pubsub\\.)", key))])
+      ? "filter names an attribute that is empty, or is reserved by starting with \"goog\" or \"gcp_pubsub.\"" : "",
+
+      # 256 bytes are 342 characters of base64, without its padding.
+      length(replace(base64encode(group.filter_text == null ? local.filters[group.id] : group.filter_text), "=", "")) > 342
+      ? "its filter is longer than Pub/Sub's limit of 256 bytes" : "",
     ]))
   ]
 
+  dead_letter_problems = [
+    for group in local.identified_groups : formatlist("%s: %s", group.title, compact([
+      group.named ? "" : "dead_letter needs name, since the library parks any other group's events on its own topic",
+
+      group.named && !can(regex("^projects/[^/\\s]+/topics/${local.legal_id}$", local.dead_topic_names[group.id]))
+      ? "dead_letter.topic must be a topic's id, or projects/P/topics/T" : "",
+
+      contains(range(5, 101), group.dead_letter.max_attempts)
+      ? "" : "dead_letter.max_attempts must be a whole number from 5 to 100",
+
+      length(group.operators) > 0
+      ? "operators must be granted where the dead letters' subscription is made, and this module does not make it" : "",
+    ])) if group.dead_letter != null
+  ]
+
   retry_problems = [
-    for group in local.named_groups : formatlist("%s: %s", group.title, compact([
+    for group in local.identified_groups : formatlist("%s: %s", group.title, compact([
       0 <= group.retry.min_delay && group.retry.min_delay <= group.retry.max_delay && group.retry.max_delay <= 600
       ? "" : "retry needs 0 <= min_delay <= max_delay <= 600",
     ])) if group.retry != null
   ]
 
   push_problems = [
-    for group in local.named_groups : formatlist("%s: %s", group.title, compact([
+    for group in local.identified_groups : formatlist("%s: %s", group.title, compact([
       can(regex("^https?://[^/\\s]\\S*$", group.push.endpoint))
       ? "" : "push.endpoint must be an https:// URL (http:// on the emulator)",
 
@@ -46,7 +108,7 @@ locals {
 
   member_lists = concat(
     [for name, topic in var.topics : { title = "topic ${jsonencode(name)}", members = topic.publishers }],
-    [for group in local.named_groups : { title = group.title, members = setunion(group.workers, group.operators) }],
+    [for group in local.identified_groups : { title = group.title, members = setunion(group.workers, group.operators) }],
   )
 
   member_problems = [
@@ -60,11 +122,17 @@ locals {
   # Topics and subscriptions have separate namespaces.
   claims = concat(
     [for name in local.own_topics : { resource = "topic ${local.ids[name]}", by = "topic ${jsonencode(name)}" }],
+    [for group in local.identified_groups : { resource = "subscription ${group.id}", by = group.title }],
     flatten([
-      for group in local.named_groups : [
-        { resource = "subscription ${local.ids[group.name]}", by = group.title },
-        { resource = "subscription ${local.ids[group.dead_name]}", by = "the dead letters of ${group.title}" },
-        { resource = "topic ${local.ids[group.dead_name]}", by = "the dead letters of ${group.title}" },
+      for kind in ["subscription", "topic"] : [
+        [
+          for group in local.identified_groups :
+          { resource = "${kind} ${group.dead_id}", by = "the dead letters of ${group.title}" } if group.dead_letter == null
+        ],
+        [
+          for name in local.timed_topics :
+          { resource = "${kind} ${local.ids["${name}.timers"]}", by = "the timers of topic ${jsonencode(name)}" }
+        ],
       ]
     ]),
   )
@@ -77,6 +145,7 @@ locals {
   problems = flatten([
     local.topic_problems,
     local.group_problems,
+    local.dead_letter_problems,
     local.retry_problems,
     local.push_problems,
     local.member_problems,
@@ -91,5 +160,28 @@ resource "terraform_data" "checked" {
       condition     = length(local.problems) == 0
       error_message = join("\n- ", concat(["The topics variable is not valid:"], local.problems))
     }
+  }
+}
+
+locals {
+  # "orders-eu-billing" spells the group "billing" of "orders-eu", and the group "eu-billing" of "orders".
+  ambiguities = flatten([
+    for group in local.identified_groups : [
+      for other in local.own_topics : format(
+        "%s has the subscription %s, which is also what group %s of topic %s would read",
+        group.title, group.id, jsonencode(trimprefix(group.name, "${other}-")), jsonencode(other),
+      ) if other != group.topic && startswith(group.name, "${other}-")
+    ] if !contains(keys(local.labels[group.topic]), "gcp-pubsub-ambiguous")
+  ])
+}
+
+# Only a warning: nothing is wrong until a program subscribes by the other pair, and with create=false it is not told.
+check "names_are_unambiguous" {
+  assert {
+    condition = length(local.ambiguities) == 0
+    error_message = join("\n- ", concat(
+      ["A worker could read another topic's events. Rename one, or accept it with the topic's label gcp-pubsub-ambiguous = \"ok\":"],
+      local.ambiguities,
+    ))
   }
 }

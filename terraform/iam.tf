@@ -4,11 +4,12 @@
 locals {
   iam_groups = { for id, group in local.groups : id => group if var.manage_iam }
 
-  # Operators publish when they redrive.
+  # Operators publish when they redrive, and workers when they fire a timer.
   publishers = merge([
     for name, id in local.created_topics : {
-      for member in setunion(var.topics[name].publishers, values(var.topics[name].groups)[*].operators...) :
-      "${id} ${member}" => { topic = id, member = member }
+      for member in setunion(var.topics[name].publishers, [
+        for group in var.topics[name].groups : setunion(group.operators, var.topics[name].timers ? group.workers : [])
+      ]...) : "${id} ${member}" => { topic = id, member = member }
     } if var.manage_iam
   ]...)
 
@@ -21,22 +22,8 @@ locals {
   operators = merge([
     for id, group in local.iam_groups : {
       for member in group.operators : "${id} ${member}" => { group = id, member = member }
-    }
+    } if group.dead_letter == null
   ]...)
-
-  # Each push account, with the subscriptions that push as it.
-  push_accounts = {
-    for id, push in local.pushes : push.service_account => id... if var.manage_iam && push.service_account != null
-  }
-
-  project_number = one(concat(var.project_number[*], data.google_project.this[*].number))
-  service_agent  = var.manage_iam ? "serviceAccount:service-${local.project_number}@gcp-sa-pubsub.iam.gserviceaccount.com" : null
-}
-
-data "google_project" "this" {
-  count = var.manage_iam && var.project_number == null ? 1 : 0
-
-  project_id = var.project_id
 }
 
 resource "google_pubsub_topic_iam_member" "publisher" {
@@ -61,7 +48,8 @@ resource "google_pubsub_subscription_iam_member" "worker_pulls" {
 }
 
 resource "google_pubsub_topic_iam_member" "worker_parks" {
-  for_each = local.workers
+  # The library parks nothing for a subscription that it reads by name.
+  for_each = { for key, grant in local.workers : key => grant if !local.groups[grant.group].named }
 
   project = var.project_id
   topic   = google_pubsub_topic.dead[each.value.group].id
@@ -76,39 +64,4 @@ resource "google_pubsub_subscription_iam_member" "operator" {
   subscription = google_pubsub_subscription.dead[each.value.group].id
   role         = "roles/pubsub.subscriber"
   member       = each.value.member
-}
-
-resource "google_pubsub_subscription_iam_member" "agent_acks" {
-  for_each = local.iam_groups
-
-  project      = var.project_id
-  subscription = google_pubsub_subscription.group[each.key].id
-  role         = "roles/pubsub.subscriber"
-  member       = local.service_agent
-}
-
-resource "google_pubsub_topic_iam_member" "agent_parks" {
-  for_each = local.iam_groups
-
-  project = var.project_id
-  topic   = google_pubsub_topic.dead[each.key].id
-  role    = "roles/pubsub.publisher"
-  member  = local.service_agent
-}
-
-resource "google_service_account_iam_member" "agent_signs" {
-  for_each = local.push_accounts
-
-  service_account_id = "projects/-/serviceAccounts/${each.key}"
-  role               = "roles/iam.serviceAccountTokenCreator"
-  member             = local.service_agent
-
-  # The account is not this module's, and another instance may push as it too. Equal grants are one binding, which
-  # removing either instance would revoke. A condition that always holds, with a title of its own, keeps them apart.
-  condition {
-    title      = "pubsub-push-${substr(sha256("${var.project_id}/${each.value[0]}"), 0, 16)}"
-    expression = "request.time > timestamp(\"2000-01-01T00:00:00Z\")"
-  }
-
-  depends_on = [terraform_data.checked]
 }

@@ -14,21 +14,65 @@ locals {
     }) if group.push != null
   }
 
+  labels  = { for name, topic in var.topics : name => merge(var.labels, topic.labels) }
+  regions = { for name, topic in var.topics : name => topic.regions == null ? [] : [topic.regions] }
+
   topic_paths = merge(
     { for name, foreign in local.foreign_topics : name => name if foreign },
     { for name in local.own_topics : name => "projects/${var.project_id}/topics/${local.ids[name]}" },
     { for name, id in local.created_topics : name => google_pubsub_topic.topic[id].id },
   )
+
+  # A dead-letter topic that is made elsewhere: its full name, which is known at plan time.
+  dead_topic_names = {
+    for id, group in local.groups : id => (
+      strcontains(group.dead_letter.topic, "/")
+      ? group.dead_letter.topic
+      : "projects/${var.project_id}/topics/${lookup(local.created_topics, group.dead_letter.topic, group.dead_letter.topic)}"
+    ) if group.dead_letter != null
+  }
+
+  # Every group's. One that this module makes is referred to by its id, so that it is made first.
+  made_topics = { for id, topic in google_pubsub_topic.topic : "projects/${var.project_id}/topics/${id}" => topic.id }
+  dead_topic_paths = merge(
+    { for id, name in local.dead_topic_names : id => lookup(local.made_topics, name, name) },
+    { for id in keys(local.parking_groups) : id => google_pubsub_topic.dead[id].id },
+  )
 }
 
 resource "google_pubsub_topic" "topic" {
-  for_each = toset(values(local.created_topics))
+  for_each = local.topics
 
-  project = var.project_id
-  name    = each.key
-  labels  = var.labels
+  project      = var.project_id
+  name         = each.key
+  labels       = local.labels[each.value]
+  kms_key_name = var.topics[each.value].kms_key_name
 
-  depends_on = [terraform_data.checked]
+  message_retention_duration = var.topics[each.value].retention == null ? null : "${var.topics[each.value].retention}s"
+
+  dynamic "message_storage_policy" {
+    for_each = local.regions[each.value]
+
+    content {
+      allowed_persistence_regions = message_storage_policy.value
+    }
+  }
+
+  dynamic "schema_settings" {
+    for_each = var.topics[each.value].schema[*]
+
+    content {
+      schema   = "${strcontains(schema_settings.value.name, "/") ? "" : "projects/${var.project_id}/schemas/"}${schema_settings.value.name}"
+      encoding = upper(schema_settings.value.encoding)
+    }
+  }
+
+  # What the module has no attribute for stays as an imported topic has it.
+  lifecycle {
+    ignore_changes = [ingestion_data_source_settings, message_transforms, message_storage_policy[0].enforce_in_transit, tags]
+  }
+
+  depends_on = [terraform_data.checked, google_kms_crypto_key_iam_member.agent_encrypts]
 }
 
 resource "google_pubsub_subscription" "group" {
@@ -37,7 +81,8 @@ resource "google_pubsub_subscription" "group" {
   project = var.project_id
   name    = each.key
   topic   = local.topic_paths[each.value.topic]
-  labels  = var.labels
+  labels  = local.labels[each.value.topic]
+  filter  = each.value.filter_text == null ? local.filters[each.key] : each.value.filter_text
 
   enable_message_ordering      = each.value.ordering != "none"
   enable_exactly_once_delivery = each.value.exactly_once
@@ -51,8 +96,8 @@ resource "google_pubsub_subscription" "group" {
   # The library parks a failing event long before this. The policy makes Pub/Sub count deliveries, and catches
   # an event that kills its worker.
   dead_letter_policy {
-    dead_letter_topic     = google_pubsub_topic.dead[each.key].id
-    max_delivery_attempts = 100
+    dead_letter_topic     = local.dead_topic_paths[each.key]
+    max_delivery_attempts = each.value.dead_letter == null ? 100 : each.value.dead_letter.max_attempts
   }
 
   dynamic "retry_policy" {
@@ -82,27 +127,41 @@ resource "google_pubsub_subscription" "group" {
     }
   }
 
+  # What the module has no attribute for stays as an imported subscription has it.
+  lifecycle {
+    ignore_changes = [retain_acked_messages, message_transforms, bigquery_config, cloud_storage_config, push_config[0].no_wrapper, tags]
+  }
+
   # A dead letter sent before its holding subscription exists is lost.
-  depends_on = [google_pubsub_subscription.dead, google_service_account_iam_member.agent_signs]
+  depends_on = [terraform_data.checked, google_pubsub_subscription.dead, google_service_account_iam_member.agent_signs]
 }
 
 resource "google_pubsub_topic" "dead" {
-  for_each = local.groups
+  for_each = local.parking_groups
 
-  project = var.project_id
-  name    = each.value.dead_id
-  labels  = var.labels
+  project      = var.project_id
+  name         = each.value.dead_id
+  labels       = local.labels[each.value.topic]
+  kms_key_name = var.topics[each.value.topic].kms_key_name
 
-  depends_on = [terraform_data.checked]
+  dynamic "message_storage_policy" {
+    for_each = local.regions[each.value.topic]
+
+    content {
+      allowed_persistence_regions = message_storage_policy.value
+    }
+  }
+
+  depends_on = [terraform_data.checked, google_kms_crypto_key_iam_member.agent_encrypts]
 }
 
 resource "google_pubsub_subscription" "dead" {
-  for_each = local.groups
+  for_each = local.parking_groups
 
   project = var.project_id
   name    = each.value.dead_id
   topic   = google_pubsub_topic.dead[each.key].id
-  labels  = var.labels
+  labels  = local.labels[each.value.topic]
 
   ack_deadline_seconds       = 60
   message_retention_duration = local.retention

@@ -1,10 +1,20 @@
 # The URLs wait for the grants, so that a service configured from one is deployed after it has its roles.
 
+locals {
+  timers_query = length(local.timers) == 0 ? "" : "&timers=${join(",", [for name in values(local.timers) : urlencode(name)])}"
+}
+
 output "url" {
   description = "For connect() in a process that only publishes."
-  value       = "gcp://${var.project_id}?create=false"
+  value       = "gcp://${var.project_id}?create=false${local.timers_query}"
 
-  depends_on = [google_pubsub_subscription.group, google_pubsub_topic.topic, google_pubsub_topic_iam_member.publisher]
+  depends_on = [
+    google_pubsub_subscription.group,
+    google_pubsub_subscription.timers,
+    google_pubsub_topic.topic,
+    google_pubsub_topic_iam_member.publisher,
+    google_pubsub_topic_iam_member.sets_timers,
+  ]
 }
 
 output "topics" {
@@ -13,17 +23,19 @@ output "topics" {
 }
 
 output "groups" {
-  description = "By topic and group: the URL for connect(), the arguments of PushOptions, and full resource names."
+  description = "By topic and group: the URL for connect(), the arguments of PushOptions, full resource names, and for one with a name the group to pass."
 
   value = {
     for topic in keys(var.topics) : topic => {
-      for id, group in local.groups : group.group => {
-        url                      = "gcp://${var.project_id}?create=false&ordering=${group.ordering}&exactly_once=${group.exactly_once}"
+      for id, group in local.groups : group.group => merge({
+        url                      = "gcp://${var.project_id}?create=false&ordering=${group.ordering}&exactly_once=${group.exactly_once}${local.timers_query}"
         push                     = lookup(local.pushes, id, null)
         subscription             = google_pubsub_subscription.group[id].id
-        dead_letter_topic        = google_pubsub_topic.dead[id].id
-        dead_letter_subscription = google_pubsub_subscription.dead[id].id
-      } if group.topic == topic
+        dead_letter_topic        = local.dead_topic_paths[id]
+        dead_letter_subscription = group.dead_letter == null ? google_pubsub_subscription.dead[id].id : null
+        },
+        group.named ? { group = "projects/${var.project_id}/subscriptions/${id}" } : {},
+      ) if group.topic == topic
     }
   }
 
@@ -31,5 +43,8 @@ output "groups" {
     google_pubsub_subscription_iam_member.worker_pulls,
     google_pubsub_topic_iam_member.publisher,
     google_pubsub_topic_iam_member.worker_parks,
+    google_pubsub_subscription.timers,
+    google_pubsub_subscription_iam_member.reads_timers,
+    google_pubsub_topic_iam_member.sets_timers,
   ]
 }

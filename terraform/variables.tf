@@ -29,11 +29,31 @@ variable "topics" {
     create     = optional(bool, true)
     publishers = optional(set(string), [])
 
+    kms_key_name = optional(string)
+    regions      = optional(list(string))
+    labels       = optional(map(string), {})
+    retention    = optional(number)
+    timers       = optional(bool, false)
+
+    schema = optional(object({
+      name     = string
+      encoding = optional(string, "JSON")
+    }))
+
     groups = optional(map(object({
       workers      = optional(set(string), [])
       operators    = optional(set(string), [])
       ordering     = optional(string, "run")
       exactly_once = optional(bool, false)
+
+      name        = optional(string)
+      filter      = optional(map(list(string)), {})
+      filter_text = optional(string)
+
+      dead_letter = optional(object({
+        topic        = string
+        max_attempts = optional(number, 5)
+      }))
 
       push = optional(object({
         endpoint        = string
@@ -76,6 +96,13 @@ variable "manage_iam" {
   nullable    = false
 }
 
+variable "create_service_agent" {
+  description = "Whether to make Pub/Sub's service agent, which a new project may lack. It needs the API workloadidentity.googleapis.com."
+  type        = bool
+  default     = false
+  nullable    = false
+}
+
 variable "alerts" {
   description = "Turns on two alerts for each group: an event older than backlog_age seconds, and any dead letter."
   default     = null
@@ -105,8 +132,7 @@ variable "labels" {
   validation {
     condition = alltrue([
       for key, value in var.labels :
-      can(regex("^[\\p{Ll}\\p{Lo}][\\p{Ll}\\p{Lo}\\p{N}_-]{0,62}$", key)) &&
-      can(regex("^[\\p{Ll}\\p{Lo}\\p{N}_-]{0,63}$", value))
+      can(regex(local.label_key, key)) && can(regex(local.label_value, value))
     ])
     error_message = "Label keys and values hold at most 63 lower-case letters, digits, \"_\" and \"-\", and a key starts with a letter."
   }

@@ -18,7 +18,7 @@ from tests.terraform.workspace import Workspace
 # Resource names outlive releases, so these are literals.
 TOPIC_IDS = {
     "Plain_1.~-": "Plain_1.~-",
-    "Google": "Google",
+    "Google": "x-Google-ce770667e5f9b0d8",
     "t" * 255: "t" * 255,
     "t" * 256: "t" * 200 + "-207f4a3cf995e678",
     "ab": "ab-fb8e20fc2e4c3f24",

@@ -14,6 +14,7 @@ GRANT_KINDS = {
     "google_pubsub_topic_iam_member",
     "google_pubsub_subscription_iam_member",
     "google_service_account_iam_member",
+    "google_kms_crypto_key_iam_member",
 }
 
 
@@ -44,6 +45,10 @@ def test_readme_examples_are_valid(terraform, tmp_path):
 
 def test_grants_tokens_alerts_and_variables(workspace):
     assert run_tests(workspace, "module.tftest.hcl")["diagnostic"] == []
+
+
+def test_topic_settings_timers_and_subscriptions_by_name(workspace):
+    assert run_tests(workspace, "settings.tftest.hcl")["diagnostic"] == []
 
 
 def test_two_instances_share_no_grant(workspace):

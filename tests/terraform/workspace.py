@@ -60,10 +60,13 @@ class Workspace:
     def destroy(self) -> None:
         self.run("destroy", "-auto-approve", PARALLEL)
 
+    def use_provider(self, **endpoints: str) -> None:
+        provider = {"access_token": "dummy", **endpoints}
+        (self.path / "provider.tf.json").write_text(json.dumps({"provider": {"google": provider}}))
+
     def use_emulator(self, host: str, project: str) -> None:
         """Makes the module itself a root configuration for a project on the emulator."""
-        provider = {"access_token": "dummy", "pubsub_custom_endpoint": f"http://{host}/v1/"}
-        (self.path / "provider.tf.json").write_text(json.dumps({"provider": {"google": provider}}))
+        self.use_provider(pubsub_custom_endpoint=f"http://{host}/v1/")
         self.variables.update(project_id=project, manage_iam=False, retention_days=7)
 
     @property

@@ -1,5 +1,5 @@
 # A fixture: "billing" adds a group to the topic that "orders" makes, and both push as one account to an
-# endpoint that is not known until apply.
+# endpoint that is not known until apply, and use one key.
 
 terraform {
   required_providers {
@@ -26,7 +26,9 @@ module "bus" {
 
   topics = {
     events = {
-      create = each.key == "orders"
+      create       = each.key == "orders"
+      kms_key_name = "projects/acme/locations/us/keyRings/r/cryptoKeys/k"
+
       groups = {
         (each.key) = {
           workers   = ["serviceAccount:worker@acme.iam.gserviceaccount.com"]

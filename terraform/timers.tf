@@ -1,0 +1,78 @@
+# Where delayed events wait. The library holds each until it is due, so nothing here may expire, order or give up.
+
+resource "google_pubsub_topic" "timers" {
+  for_each = local.timers
+
+  project      = var.project_id
+  name         = each.key
+  labels       = local.labels[each.value]
+  kms_key_name = var.topics[each.value].kms_key_name
+
+  dynamic "message_storage_policy" {
+    for_each = local.regions[each.value]
+
+    content {
+      allowed_persistence_regions = message_storage_policy.value
+    }
+  }
+
+  depends_on = [terraform_data.checked, google_kms_crypto_key_iam_member.agent_encrypts]
+}
+
+resource "google_pubsub_subscription" "timers" {
+  for_each = local.timers
+
+  project = var.project_id
+  name    = each.key
+  topic   = google_pubsub_topic.timers[each.key].id
+  labels  = local.labels[each.value]
+
+  ack_deadline_seconds = 20
+
+  # A delay is up to 30 days, whatever retention_days says. The emulator, which has no IAM, refuses more than 7.
+  message_retention_duration = !var.manage_iam && var.retention_days <= 7 ? "604800s" : "2678400s"
+
+  expiration_policy {
+    ttl = "" # never
+  }
+}
+
+locals {
+  timer_workers = {
+    for id, name in local.timers : id => toset(flatten([for group in var.topics[name].groups : tolist(group.workers)]))
+  }
+
+  timer_readers = merge([
+    for id, members in local.timer_workers : {
+      for member in members : "${id} ${member}" => { timers = id, member = member }
+    } if var.manage_iam
+  ]...)
+
+  timer_writers = merge([
+    for id, name in local.timers : {
+      for member in setunion(var.topics[name].publishers, local.timer_workers[id]) :
+      "${id} ${member}" => { timers = id, member = member }
+    } if var.manage_iam
+  ]...)
+}
+
+resource "google_pubsub_topic_iam_member" "sets_timers" {
+  for_each = local.timer_writers
+
+  project = var.project_id
+  topic   = google_pubsub_topic.timers[each.value.timers].id
+  role    = "roles/pubsub.publisher"
+  member  = each.value.member
+
+  # A timer that is set before its subscription exists never fires.
+  depends_on = [google_pubsub_subscription.timers]
+}
+
+resource "google_pubsub_subscription_iam_member" "reads_timers" {
+  for_each = local.timer_readers
+
+  project      = var.project_id
+  subscription = google_pubsub_subscription.timers[each.value.timers].id
+  role         = "roles/pubsub.subscriber"
+  member       = each.value.member
+}
