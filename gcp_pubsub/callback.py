@@ -3,14 +3,16 @@
 import asyncio
 import inspect
 import logging
-import sys
 from collections.abc import Awaitable, Callable, Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from .errors import ConfigurationError, Reject
+from .errors import ConfigurationError, Reject, Retry
 from .event import Event
+from .signatures import name_of as name_of
+from .signatures import signatures_of
+from .typed import validator
 
 logger = logging.getLogger("gcp_pubsub")
 
@@ -21,13 +23,6 @@ Settle = Callable[[], Awaitable[None]]
 """The type of `ack` and `nack`. The call gives the verdict; awaiting its result is optional."""
 
 _VERDICTS = ("ack", "nack")
-
-if sys.version_info >= (3, 14):  # where annotations are evaluated late, and may name what only a type checker imports
-    from annotationlib import Format
-
-    _inspect = partial(inspect.signature, annotation_format=Format.FORWARDREF)
-else:
-    _inspect = inspect.signature
 
 
 class _Settled:
@@ -53,10 +48,9 @@ class Shape:
         bodies = (callback, type(callback).__call__)
         if any(inspect.isgeneratorfunction(body) or inspect.isasyncgenfunction(body) for body in bodies):
             raise ConfigurationError(f"The callback {name_of(callback)} yields, so calling it would run nothing.")
-        try:
-            signature = _signature(callback)
-        except (TypeError, ValueError):  # some built-ins have none
+        if not (signatures := signatures_of(callback)):
             return cls()
+        signature = signatures[0]
         positional: list[str] = []
         keywords: list[str] = []
         for parameter in list(signature.parameters.values())[1:]:
@@ -85,20 +79,6 @@ class Shape:
         return callback(event, *[given[name] for name in self.positional], **{n: given[n] for n in self.keywords})
 
 
-def _signature(callback: Callback) -> inspect.Signature:
-    """Look through a decorator only if it passes its arguments on: one that does not may supply some itself."""
-    own = _inspect(callback, follow_wrapped=False)
-    passes_on = any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in own.parameters.values())
-    return _inspect(callback) if passes_on else own
-
-
-def name_of(callback: object) -> str:
-    """Name a callable for a message, without the bound arguments that its `repr` would show."""
-    while inner := (callback.func if isinstance(callback, partial) else getattr(callback, "__wrapped__", None)):
-        callback = inner
-    return str(getattr(callback, "__qualname__", type(callback).__qualname__))
-
-
 async def finish(result: object) -> None:
     """Wait for what a sync or async callable returned."""
     if inspect.isawaitable(result):
@@ -122,6 +102,7 @@ class _Verdict:
 class _Adapted:
     callback: Callback
     shape: Shape
+    validate: Callable[[Event], Event] | None = field(compare=False)
 
     async def __call__(
         self,
@@ -129,10 +110,19 @@ class _Adapted:
         ack: Callable[[], object] | None = None,
         nack: Callable[[], object] | None = None,
         reject: Callable[[str], object] | None = None,
+        retry: Callable[[float], object] | None = None,
     ) -> None:
         verdict = _Verdict()
         try:
+            if self.validate is not None:
+                event = self.validate(event)
             await finish(self.shape.call(self.callback, event, partial(verdict.give, ack), partial(verdict.give, nack)))
+        except Retry as request:
+            try:
+                if request.after and retry is None and verdict.outcome is None:
+                    await asyncio.sleep(request.after)
+            finally:
+                verdict.give(nack if retry is None or request.after is None else partial(retry, request.after))
         except (Exception, asyncio.CancelledError) as error:
             verdict.give(partial(reject, error.reason) if reject and isinstance(error, Reject) else nack)
             task = asyncio.current_task()
@@ -146,10 +136,11 @@ class _Adapted:
 
 
 def adapt_callback(callback: Callback) -> Callable[..., Awaitable[None]]:
-    """For custom backends: return any callback as `await adapted(event, ack, nack, reject)`.
+    """For custom backends: return any callback as `await adapted(event, ack, nack, reject, retry)`.
 
-    It acks when a callback that takes no `ack` returns, logs and nacks when one raises, and passes on the first verdict
-    only. A raised `Reject` calls `reject(reason)` instead, if given. Each of the three may be sync, async or left out.
-    Adaptations of equal callbacks are equal.
+    It validates an `Event[T]`, acks when a callback that takes no `ack` returns, logs and nacks when one raises, and
+    passes on the first verdict only. A raised `Reject` calls `reject(reason)` instead, if given. A raised `Retry` calls
+    `retry(after)`, or else waits that long and nacks. Each of the four may be sync, async or left out. Adaptations of
+    equal callbacks are equal.
     """
-    return _Adapted(callback, Shape.of(callback))
+    return _Adapted(callback, Shape.of(callback), validator(callback))

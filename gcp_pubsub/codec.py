@@ -47,16 +47,21 @@ _encode = msgspec.json.Encoder(enc_hook=_simplify).encode
 _decode = msgspec.json.Decoder().decode
 
 
-def encode(value: object) -> bytes:
-    """Return `value` as JSON, or raise `InvalidEventError` with the cause."""
+def dump(value: object) -> bytes:
+    """Return `value` as JSON of any size, or raise `InvalidEventError` with the cause."""
     try:
-        payload = _encode(value)
+        return _encode(value)
     except RecursionError:
         raise InvalidEventError(_TOO_DEEP) from None
     except UnicodeError:
         raise InvalidEventError("The event holds a string with a lone surrogate. Send valid Unicode.") from None
     except (TypeError, ValueError, OverflowError, msgspec.EncodeError) as error:
         raise InvalidEventError(f"The event cannot be encoded: {error}. Send JSON data.") from error
+
+
+def encode(value: object) -> bytes:
+    """Return `value` as JSON that may travel, or raise `InvalidEventError` with the cause."""
+    payload = dump(value)
     size = len(payload)
     if size > MAX_BYTES:
         raise too_large(size)

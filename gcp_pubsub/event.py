@@ -1,5 +1,6 @@
 """The event, and its JSON form, which is Mastra's."""
 
+import hashlib
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Annotated, Any, Generic
@@ -25,6 +26,7 @@ UNDATED = datetime.min.replace(tzinfo=UTC)
 
 _PLAIN_KEYS = frozenset({"type", "run_id", "runId", "data"})
 _OWN_KEYS = _PLAIN_KEYS | {"id", "created_at", "createdAt", "index", "delivery_attempt", "deliveryAttempt"}
+_TRACE_KEYS = frozenset({"traceparent", "tracestate"})
 
 
 class Event(msgspec.Struct, Generic[Data], frozen=True):
@@ -209,6 +211,16 @@ def stamp(event: Event, event_id: str = "", created_at: datetime | None = None) 
     if event.created_at is UNDATED:
         event = replace(event, created_at=created_at or datetime.now(UTC))
     return event
+
+
+def digest(event: Event) -> bytes:
+    """Return 16 bytes that an event shares with its repeats alone: those with the same id and content.
+
+    Its time, attempt, index and trace are no part of its content.
+    """
+    extra = {key: value for key, value in event.extra.items() if key not in _TRACE_KEYS}
+    content = (event.id, event.type, event.run_id, event.data, extra, sorted(event.attributes.items()))
+    return hashlib.sha256(codec.dump(content)).digest()[:16]
 
 
 def _republished(event: Event) -> Event:

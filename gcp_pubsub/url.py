@@ -1,38 +1,41 @@
 """A backend from a URL."""
 
 import inspect
+import re
 from collections.abc import Sequence
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, get_args, get_origin
+from typing import Any, get_args, get_origin
 from urllib.parse import SplitResult, parse_qsl, unquote, urlencode, urlsplit
 
 import msgspec
 
+from .delivery.bus import Bus
 from .errors import ConfigurationError
 from .options import check_type
 
-if TYPE_CHECKING:
-    from .delivery.bus import Bus
-
 _BACKENDS = {
-    "memory": "EventEmitterPubSub",
-    "unix": "UnixSocketPubSub",
-    "redis": "RedisStreamsPubSub",
-    "rediss": "RedisStreamsPubSub",
-    "gcp": "GoogleCloudPubSub",
+    "memory": ("emitter", "EventEmitterPubSub"),
+    "unix": ("unix", "UnixSocketPubSub"),
+    "redis": ("redis", "RedisStreamsPubSub"),
+    "rediss": ("redis", "RedisStreamsPubSub"),
+    "redis+unix": ("redis", "RedisStreamsPubSub"),
+    "gcp": ("google", "GoogleCloudPubSub"),
 }
+"""Each is imported when it is asked for, so that a program pays only for the backend that it runs on."""
+_REDIS_SOCKET = re.compile(r"/(redis|valkey)(-server)?\.sock(et)?\Z")
 _PADDING = " \t\r\n\ufeff\"'"
 """What a file or `docker run --env-file` leaves around a value."""
 _TRUTHS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 
 
-def connect(url: str, **options: Any) -> "Bus":
-    """Build a backend from `memory://`, `unix:///path`, `redis://…` or `gcp://project`, without any I/O.
+def connect(url: str, **options: Any) -> Bus:
+    """Build a backend, without I/O, from `memory://`, `unix:///path`, `redis://…`, `redis+unix://…` or `gcp://project`.
 
     Query parameters set the constructor's options, with lists separated by commas; keywords outrank them.
     """
     parts = _split(url)
-    backend = getattr(import_module("gcp_pubsub"), _BACKENDS[parts.scheme])
+    module, class_name = _BACKENDS[parts.scheme]
+    backend = getattr(import_module(f".backends.{module}", __package__), class_name)
     parameters = inspect.signature(backend).parameters
     known = [name for name, parameter in parameters.items() if parameter.kind is parameter.KEYWORD_ONLY]
     query: dict[str, str] = {}
@@ -50,7 +53,7 @@ def connect(url: str, **options: Any) -> "Bus":
 
 def _split(url: str) -> SplitResult:
     # No message repeats the URL, which may hold a password.
-    forms = "Use memory://, unix:///path, redis://host:port or gcp://project."
+    forms = "Use memory://, unix:///path, redis://host:port, redis+unix:///path or gcp://project."
     check_type("The bus's URL", url, str)
     try:
         parts = urlsplit(url.strip(_PADDING))
@@ -61,6 +64,11 @@ def _split(url: str) -> SplitResult:
         raise ConfigurationError(f"The bus's URL has {problem}. {forms}")
     if "redis" not in parts.scheme and ("@" in parts.netloc or parts.fragment):
         raise ConfigurationError(f"A {parts.scheme}:// URL takes no user, password or #fragment. {forms}")
+    if parts.scheme == "unix" and (_REDIS_SOCKET.search(parts.path) or "db" in dict(parse_qsl(parts.query))):
+        raise ConfigurationError(
+            "This looks like the socket of a Redis server, but unix:// is this library's own broker. For Redis write "
+            "redis+unix:///path. For the broker, choose another name or call UnixSocketPubSub(path)."
+        )
     return parts
 
 
@@ -74,7 +82,9 @@ def _address(parts: SplitResult, foreign: dict[str, str]) -> tuple[str | None, .
         case "gcp":
             return (place.strip("/") or None,)
         case _:
-            return (parts._replace(query=urlencode(foreign)).geturl(),)
+            query = f"?{urlencode(foreign)}" if foreign else ""
+            fragment = f"#{parts.fragment}" if parts.fragment else ""
+            return (f"{parts.scheme}://{parts.netloc}{parts.path}{query}{fragment}",)
 
 
 def _convert(name: str, text: str, annotation: Any) -> Any:
@@ -82,7 +92,7 @@ def _convert(name: str, text: str, annotation: Any) -> Any:
     text = text.strip()
     kinds = (annotation, *get_args(annotation))
     value: object = text
-    if get_origin(annotation) is Sequence:
+    if Sequence in map(get_origin, kinds):
         value = [item.strip() for item in text.split(",") if item.strip()]
     elif bool in kinds:
         value = _TRUTHS.get(text.lower(), text)

@@ -129,7 +129,7 @@ async def test_the_defaults_of_a_backend_with_four_methods(caplog):
 
 
 def test_importing_loads_no_backends_library():
-    program = "import sys, gcp_pubsub; print(*sys.modules)"
+    program = "import sys; before = set(sys.modules); import gcp_pubsub; print(*set(sys.modules) - before)"
     modules = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert [name for name in modules if name.startswith(("google.", "grpc", "redis", "opentelemetry"))] == []
 

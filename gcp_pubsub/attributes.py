@@ -1,0 +1,45 @@
+"""A message's attributes: which are the library's own, and Google's limits, which hold on every backend."""
+
+from collections.abc import Mapping
+
+from .errors import InvalidEventError
+
+OWN_PREFIX = "gcp_pubsub."
+MAX_COUNT = 100
+MAX_NAME_BYTES = 256
+MAX_VALUE_BYTES = 1024
+
+
+def public(attributes: Mapping[str, str]) -> dict[str, str]:
+    """Return a copy without the library's own."""
+    return {name: value for name, value in attributes.items() if not name.startswith(OWN_PREFIX)}
+
+
+def check_attributes(attributes: Mapping[str, str]) -> int:
+    """Return their size in bytes, or raise `InvalidEventError` if a user may not publish them."""
+    if len(attributes) > MAX_COUNT:
+        raise InvalidEventError(f"A message has at most {MAX_COUNT} attributes, not {len(attributes)}.")
+    size = 0
+    for name, value in attributes.items():
+        size += check_text("An attribute's name", name, MAX_NAME_BYTES)
+        if not name:
+            raise InvalidEventError("An attribute's name cannot be empty.")
+        if name[:4].lower() == "goog" or name.startswith(OWN_PREFIX):
+            raise InvalidEventError(
+                f"The attribute {name!r} starts with 'goog' or {OWN_PREFIX!r}, which are reserved. Rename it."
+            )
+        size += check_text(f"The attribute {name!r}", value, MAX_VALUE_BYTES)
+    return size
+
+
+def check_text(what: str, text: object, most: int) -> int:
+    """Return a string's size in UTF-8, or raise `InvalidEventError` if it is no string or is above `most`."""
+    if not isinstance(text, str):
+        raise InvalidEventError(f"{what} must be a string, not {type(text).__qualname__}. Convert it with str().")
+    try:
+        size = len(text.encode())
+    except UnicodeError:
+        raise InvalidEventError(f"{what} holds a lone surrogate. Send valid Unicode.") from None
+    if size > most:
+        raise InvalidEventError(f"{what} is too long: {size:,} bytes, of at most {most:,}. Shorten it.")
+    return size

@@ -1,0 +1,42 @@
+"""How an event becomes a message, and a message an event. Pure: no I/O, and no state."""
+
+from typing import Literal
+
+from ..errors import ConfigurationError
+from .base import Codec
+from .cloudevents import CloudEventsCodec
+from .custom import CustomCodec, Format
+from .plain import BytesCodec, EventCodec, JsonCodec
+
+__all__ = ["EVENT", "Codec", "Format", "FormatChoice", "named", "resolve"]
+
+FormatChoice = Literal["event", "json", "bytes", "cloudevents"] | Format
+"""What `format=` takes."""
+
+EVENT = EventCodec()
+_BUILT_IN = {codec.name: codec for codec in (EVENT, JsonCodec(), BytesCodec(), CloudEventsCodec())}
+
+
+def named(name: str) -> Codec | None:
+    """Return the built-in format of that name, if there is one."""
+    return _BUILT_IN.get(name)
+
+
+def resolve(format: object) -> Codec:
+    """Return the codec for a `format=` argument, or raise `ConfigurationError`."""
+    if isinstance(format, str):
+        if codec := _BUILT_IN.get(format):
+            return codec
+        given = repr(format[:40])
+    elif isinstance(format, Codec):
+        return format
+    elif isinstance(format, type):
+        given = f"the class {format.__qualname__}"
+    elif isinstance(format, Format):
+        return CustomCodec(format)
+    else:
+        given = type(format).__qualname__
+    raise ConfigurationError(
+        f"format must be {', '.join(map(repr, _BUILT_IN))}, or an object with encode(event) and decode(message), "
+        f"not {given}."
+    )

@@ -1,0 +1,117 @@
+"""What every format does alike: stamping, attributes, limits, and what the broker knows of a message."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Any
+
+from msgspec.structs import replace
+
+from ..attributes import check_attributes, check_text, public
+from ..codec import MAX_BYTES, too_large
+from ..errors import InvalidEventError
+from ..event import Event
+from ..ids import new_id
+from ..transport import Message
+
+MAX_KEY_BYTES = 1024
+
+_ADDED_BY_GOOGLE = "googclient_"
+"""Such attributes arrive with a message, as on a topic with a schema, and cannot be published with a copy of it."""
+
+
+class Codec(ABC):
+    """A format, as the engine uses it. Each method raises `InvalidEventError`, and nothing else."""
+
+    name: str
+    """Stored with a dead letter, and the same in every process."""
+    broker_ids = False
+    """Whether an event's id is the broker's, so that each publish of it is another event."""
+
+    def prepare(self, source: Event | Mapping[str, Any], attributes: Mapping[str, str] | None = None) -> Event:
+        """Return what `publish` sends: stamped, with `attributes` added. Without a run, its run id is its id."""
+        if not isinstance(source, Event) and isinstance(source, Mapping):
+            source = {**source, **_left_out(source, attributes)}
+        event = attach(Event.create(source), attributes)
+        event_id = new_id() if self.broker_ids and isinstance(source, Event) else event.id
+        return replace(event, id=event_id, run_id=event_id if event.run_id in ("", event.id) else event.run_id)
+
+    @abstractmethod
+    def encode(self, event: Event) -> Message:
+        """Return the message for a prepared event, within every limit."""
+
+    def decode(self, message: Message) -> Event:
+        """Return a message's event."""
+        try:
+            return self._read(message)
+        except InvalidEventError as error:
+            raise InvalidEventError(
+                f"{error} It was read with format={self.name!r}: pass the format= that it is written in."
+            ) from error.__cause__
+
+    @abstractmethod
+    def _read(self, message: Message) -> Event: ...
+
+    def __repr__(self) -> str:
+        return repr(self.name)
+
+
+def attach(event: Event, attributes: Mapping[str, str] | None) -> Event:
+    """Return an event with `attributes` added to its own, checked, in a dict that the caller cannot change."""
+    if attributes is None:
+        if not event.attributes:
+            return event
+        attributes = {}
+    for given in (event.attributes, attributes):
+        if not isinstance(given, Mapping):
+            raise InvalidEventError(f"attributes must map strings to strings, not be a {type(given).__qualname__}.")
+    merged = {name: value for name, value in event.attributes.items() if not str(name).startswith(_ADDED_BY_GOOGLE)}
+    merged.update(attributes)
+    check_attributes(merged)
+    return replace(event, attributes=merged)
+
+
+def check_size(body: bytes, attributes: Mapping[str, str]) -> None:
+    size = len(body) + (check_attributes(attributes) if attributes else 0)
+    if size > MAX_BYTES:
+        raise too_large(size)
+    if not size:
+        raise InvalidEventError("Pub/Sub takes no message with an empty body and no attribute. Add an attribute.")
+
+
+def foreign_message(event: Event, body: bytes, attributes: Mapping[str, str], key: str) -> Message:
+    """Return a checked message for readers of any kind. The event's own id is no key."""
+    check_size(body, attributes)
+    check_text("The run id, as the ordering key,", key, MAX_KEY_BYTES)
+    return Message(body, event.id, attributes, None if key in ("", event.id) else key, event.created_at)
+
+
+def foreign_event(message: Message, kind: str, data: Any) -> Event:
+    """Return an event of that type and data, with all else as the broker tells it."""
+    event_id = id_of(message)
+    return Event(
+        kind,
+        data,
+        message.key or event_id,
+        event_id,
+        message.published_at or datetime.now(UTC),
+        message.index,
+        message.attempt or 1,
+        {},
+        public(message.attributes) if message.attributes else {},
+    )
+
+
+def id_of(message: Message) -> str:
+    """A transport may number its messages, or give them no id."""
+    return new_id() if message.id in ("", None) else str(message.id)
+
+
+def _left_out(source: Mapping[str, Any], attributes: object) -> dict[str, str]:
+    defaults = {}
+    if source.get("type") is None:
+        kind = attributes.get("type") if isinstance(attributes, Mapping) else None
+        defaults["type"] = kind if isinstance(kind, str) else ""
+    if source.get("run_id") is None and source.get("runId") is None:
+        defaults["run_id"] = defaults["runId"] = ""
+    return defaults

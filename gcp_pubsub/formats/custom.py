@@ -1,0 +1,84 @@
+"""A format of the user's, such as protobuf."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar, runtime_checkable
+
+from msgspec.structs import replace
+
+from ..attributes import public
+from ..errors import ConfigurationError, InvalidEventError
+from ..event import Event
+from ..transport import Message
+from .base import Codec, foreign_event, foreign_message
+
+Result = TypeVar("Result")
+
+
+@runtime_checkable
+class Format(Protocol):
+    """Turns events into messages and back. Both methods are plain functions, which run on the event loop."""
+
+    def encode(self, event: Event, /) -> Message:
+        """Return the message. The event's attributes are added to it, and the run id is its key unless it has one."""
+
+    def decode(self, message: Message, /) -> Event:
+        """Return the event, or raise anything if the message is not of this format.
+
+        An empty `id` or `run_id` is filled in from the message, and so are the attributes and the attempt.
+        """
+
+
+class CustomCodec(Codec):
+    def __init__(self, format: Format) -> None:
+        self._format = format
+        self.name = f"{type(format).__module__}.{type(format).__qualname__}"
+        for method in (format.encode, format.decode):
+            if not callable(method) or inspect.iscoroutinefunction(method):
+                raise ConfigurationError(f"The format {self.name} must have plain methods encode and decode.")
+
+    def __eq__(self, other: object) -> bool:
+        """Two instances of one class are the same format if they hold the same values."""
+        if not isinstance(other, CustomCodec):
+            return NotImplemented
+        mine, theirs = self._format, other._format
+        alike = type(mine) is type(theirs) and hasattr(mine, "__dict__") and vars(mine) == vars(theirs)
+        return alike or mine == theirs
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def encode(self, event: Event) -> Message:
+        message = self._call("encode", self._format.encode, event, Message)
+        try:
+            body = bytes(memoryview(message.body)) if type(message.body) is not bytes else message.body
+            attributes = {**event.attributes, **message.attributes}
+        except TypeError:
+            raise InvalidEventError(
+                f"With format={self.name}, encode must return a Message with bytes and a mapping of attributes."
+            ) from None
+        return foreign_message(event, body, attributes, message.key or event.run_id)
+
+    def _read(self, message: Message) -> Event:
+        known = foreign_event(message, "", None)
+        shown = replace(message, id=known.id, attributes=known.attributes, published_at=known.created_at, receipt=None)
+        event = self._call("decode", self._format.decode, shown, Event)
+        try:
+            event_id = str(event.id or known.id)
+            event = Event.create(replace(event, id=event_id, run_id=event.run_id or message.key or event_id))
+            attributes = public({**known.attributes, **event.attributes})
+        except (TypeError, AttributeError, OverflowError):
+            raise InvalidEventError("The format's decode returned an Event with a field of the wrong type.") from None
+        return replace(event, index=known.index, delivery_attempt=known.delivery_attempt, attributes=attributes)
+
+    def _call(self, name: str, method: Callable[[Any], object], argument: object, kind: type[Result]) -> Result:
+        try:
+            result = method(argument)
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # whose text may quote the payload
+            raise InvalidEventError(f"{name} of format={self.name} raised {type(error).__name__}.") from error
+        if not isinstance(result, kind):
+            found = type(result).__qualname__
+            raise InvalidEventError(f"{name} of format={self.name} must return {kind.__name__}, not {found}.")
+        return result

@@ -1,0 +1,182 @@
+"""Leases: a key that one owner holds until its time is up. A lease is no fence: a stalled holder may act late."""
+
+import asyncio
+import random
+import threading
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+from .callback import logger
+from .errors import ConfigurationError, LeaseLostError
+from .ids import new_id
+from .options import check_seconds, check_type
+
+POLL_INTERVAL = 0.1
+"""The most seconds between two tries for a lease that another holds."""
+
+RELEASE_TIMEOUT = 2.0
+"""A lease that cannot be released within this many seconds is left to expire."""
+
+_TRUSTED = 0.9
+"""The part of `ttl` for which a holder relies on its lease, so that it stops before the next one starts."""
+
+
+@dataclass(frozen=True, slots=True)
+class LeaseResult:
+    """The answer of `acquire_lease`, which is true if the lease was acquired."""
+
+    acquired: bool
+    owner: str | None
+    """Who holds the lease after the call."""
+
+    def __bool__(self) -> bool:
+        return self.acquired
+
+
+@runtime_checkable
+class LeaseProvider(Protocol):
+    """Leases by key. Each method is atomic, and `ttl` is in seconds."""
+
+    async def acquire_lease(self, key: str, owner: str, ttl: float) -> LeaseResult:
+        """Take a lease that is free. Its holder may acquire it again, which renews it."""
+
+    async def get_lease_owner(self, key: str) -> str | None:
+        """Return the holder, or None if the lease is free."""
+
+    async def release_lease(self, key: str, owner: str) -> None:
+        """Free a lease. If `owner` does not hold it, do nothing."""
+
+    async def renew_lease(self, key: str, owner: str, ttl: float) -> bool:
+        """Keep a lease for `ttl` from now. False if `owner` has lost it."""
+
+    async def transfer_lease(self, key: str, from_owner: str, to_owner: str, ttl: float) -> bool:
+        """Hand a lease over with no moment at which it is free. False if `from_owner` has lost it."""
+
+
+def check_lease(key: str, *owners: str) -> None:
+    check_type("A lease's key", key, str)
+    for owner in owners:
+        check_type("A lease's owner", owner, str)
+
+
+class InMemoryLeases:
+    """A `LeaseProvider` for one process, whose loops and threads may share it."""
+
+    def __init__(self) -> None:
+        self._held: dict[str, tuple[str, float]] = {}
+        self._sweep_at = 64
+        self._lock = threading.Lock()
+
+    async def acquire_lease(self, key: str, owner: str, ttl: float) -> LeaseResult:
+        check_lease(key, owner)
+        check_seconds("ttl", ttl)
+        with self._lock:
+            if (holder := self._holder(key)) not in (None, owner):
+                return LeaseResult(False, holder)
+            self._grant(key, owner, ttl)
+        return LeaseResult(True, owner)
+
+    async def get_lease_owner(self, key: str) -> str | None:
+        check_lease(key)
+        return self._holder(key)
+
+    async def release_lease(self, key: str, owner: str) -> None:
+        check_lease(key, owner)
+        with self._lock:
+            if self._holder(key) == owner:
+                del self._held[key]
+
+    async def renew_lease(self, key: str, owner: str, ttl: float) -> bool:
+        return await self.transfer_lease(key, owner, owner, ttl)
+
+    async def transfer_lease(self, key: str, from_owner: str, to_owner: str, ttl: float) -> bool:
+        check_lease(key, from_owner, to_owner)
+        check_seconds("ttl", ttl)
+        with self._lock:
+            if self._holder(key) != from_owner:
+                return False
+            self._grant(key, to_owner, ttl)
+        return True
+
+    def _holder(self, key: str) -> str | None:
+        lease = self._held.get(key)
+        return lease[0] if lease and lease[1] > asyncio.get_running_loop().time() else None
+
+    def _grant(self, key: str, owner: str, ttl: float) -> None:
+        now = asyncio.get_running_loop().time()
+        self._held[key] = owner, now + ttl
+        if len(self._held) >= self._sweep_at:  # leases that expired unreleased must not pile up
+            self._held = {name: lease for name, lease in self._held.items() if lease[1] > now}
+            self._sweep_at = 2 * len(self._held) + 64
+
+
+@asynccontextmanager
+async def hold_lease(provider: LeaseProvider, key: str, ttl: float = 30.0) -> AsyncIterator[str]:
+    """Wait for a lease, renew it while the block runs, and release it. The block is given the owner's name.
+
+    If the lease is taken, or cannot be renewed in time, the block is cancelled and `LeaseLostError` is raised.
+    """
+    check_lease(key)
+    check_seconds("ttl", ttl)
+    owner = new_id()
+    try:
+        trusted = asyncio.timeout_at(await _acquire(provider, key, owner, ttl) + ttl * _TRUSTED)
+        renewing = asyncio.create_task(_renew(provider, key, owner, ttl, trusted))
+        try:
+            async with trusted:
+                yield owner
+        except TimeoutError:
+            if not trusted.expired():
+                raise
+        finally:
+            renewing.cancel()
+            # Judged by the clock too: a block that never awaits, or that swallows its cancellation, ends as usual.
+            lost = trusted.expired() or (trusted.when() or 0) <= asyncio.get_running_loop().time()
+            await asyncio.wait([renewing], timeout=RELEASE_TIMEOUT)
+        if lost:
+            raise LeaseLostError(
+                f"The lease {key!r} was lost: it was taken away, or not renewed within its ttl of {ttl:g} s. "
+                "Another owner may hold it. Raise ttl if the block keeps the loop busy."
+            )
+    finally:
+        await _release(provider, key, owner)  # also after a try that was cancelled, which may have succeeded
+
+
+async def _acquire(provider: LeaseProvider, key: str, owner: str, ttl: float) -> float:
+    """Return the loop's time from which the lease is sure to last for `ttl`."""
+    while True:
+        asked_at = asyncio.get_running_loop().time()
+        if (await provider.acquire_lease(key, owner, ttl)).acquired:
+            return asked_at
+        await asyncio.sleep(min(POLL_INTERVAL, ttl / 20) * random.uniform(0.5, 1))
+
+
+async def _renew(provider: LeaseProvider, key: str, owner: str, ttl: float, trusted: asyncio.Timeout) -> None:
+    pause = ttl / 3
+    while True:
+        await asyncio.sleep(pause)
+        asked_at = asyncio.get_running_loop().time()
+        try:
+            async with asyncio.timeout(ttl / 3):
+                held = await provider.renew_lease(key, owner, ttl)
+        except Exception as error:
+            logger.warning("The lease %r could not be renewed, and is tried again: %r", key, error)
+            pause = ttl / 10
+            continue
+        with suppress(RuntimeError):  # the block is being cancelled already, or is over
+            trusted.reschedule(asked_at + ttl * _TRUSTED if held else asked_at)
+        if not held:
+            return
+        pause = ttl / 3
+
+
+async def _release(provider: LeaseProvider, key: str, owner: str) -> None:
+    try:
+        async with asyncio.timeout(RELEASE_TIMEOUT):
+            await provider.release_lease(key, owner)
+    except ConfigurationError:
+        pass  # there are no leases here, as acquiring one has said
+    except Exception as error:
+        logger.warning("The lease %r could not be released, and is left to expire: %r", key, error)

@@ -1,0 +1,124 @@
+"""One callback that hands each event to the handler for its type."""
+
+import asyncio
+import inspect
+from collections.abc import Callable
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import Any, TypeVar
+
+from .callback import SETTLED, Shape, name_of
+from .errors import ConfigurationError, Reject
+from .event import Event
+from .options import check_callable
+from .threads import in_thread
+from .typed import validator
+
+Handler = TypeVar("Handler", bound=Callable[[Event], object])
+Middleware = TypeVar("Middleware", bound=Callable[[Event, Any], object])
+_Call = Callable[[Event], Any]
+
+
+class Router:
+    """A callback that calls the handler whose glob matches an event's type, or `key(event)`.
+
+    An exact match wins, then the first registered. An event that nothing matches is rejected. Handlers and middleware
+    may be async or plain functions; on a `SyncBus` the plain ones may block.
+    """
+
+    def __init__(self, key: Callable[[Event], object] | None = None) -> None:
+        check_callable("key", key)
+        self._key = key
+        self._routes: dict[str, _Call] = {}
+        self._globs: list[tuple[str, _Call]] = []
+        self._layers: list[tuple[Callable[[Event, Any], object], bool]] = []
+        """Each middleware, the outermost first, and whether it is async."""
+
+    def on(self, *globs: str) -> Callable[[Handler], Handler]:
+        """Return a decorator that registers a handler. `*` matches any text, dots included, and case counts."""
+        if not globs or not all(isinstance(glob, str) for glob in globs):
+            raise ConfigurationError('Give router.on the types to match, as strings: @router.on("order.*").')
+
+        def register(handler: Handler) -> Handler:
+            if Shape.of(handler) != Shape():
+                raise ConfigurationError(
+                    f"The handler {name_of(handler)} must take the event alone. It acks by returning, and nacks by "
+                    "raising."
+                )
+            validate = validator(handler)
+            call: _Call = handler if validate is None else lambda event: handler(validate(event))
+            for glob in globs:
+                self._routes.setdefault(glob, call)
+                if set(glob) & set("*?["):
+                    self._globs.append((glob, call))
+            return handler
+
+        return register
+
+    def use(self, middleware: Middleware) -> Middleware:
+        """Wrap each call as `await middleware(event, call_next)`. The first to be added is the outermost."""
+        if not callable(middleware):
+            raise ConfigurationError(f"A middleware must be callable, not {type(middleware).__qualname__}.")
+        is_async = any(map(inspect.iscoroutinefunction, (middleware, type(middleware).__call__)))
+        self._layers.append((middleware, is_async))
+        return middleware
+
+    def __call__(self, event: Event) -> Any:
+        """Handle an event. The result is to be awaited if its handler or any middleware is async."""
+        if not self._layers:
+            return self._dispatch(event)
+        return self._enter(0, _off_loop(), event)
+
+    def _dispatch(self, event: Event) -> Any:
+        key = event.type if self._key is None else self._key(event)
+        if isinstance(key, str):
+            call = self._routes.get(key) or next((call for glob, call in self._globs if fnmatchcase(key, glob)), None)
+            if call is not None:
+                return call(event)
+        shown = repr(key[:200]) if isinstance(key, str) else f"a key of type {type(key).__qualname__}"
+        raise Reject(f'The router has no handler for {shown}. Add one, or @router.on("*") for all the rest.')
+
+    def _enter(self, depth: int, blocking: bool, event: Event) -> Any:
+        """Run the middleware from that depth inwards, then the handler."""
+        if depth == len(self._layers):
+            return self._dispatch(event)
+        middleware, is_async = self._layers[depth]
+        inner: _Call = partial(self._enter, depth + 1, blocking)
+        if not is_async:
+            return _run_plain(middleware, inner, event)
+        # An async middleware runs on the loop, so what may block has to leave it again.
+        return middleware(event, partial(_awaited, in_thread(inner) if blocking else inner))
+
+
+def _off_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return True
+    return False
+
+
+async def _awaited(call: _Call, event: Event) -> Any:
+    result = call(event)
+    return await result if inspect.isawaitable(result) else result
+
+
+def _run_plain(middleware: Callable[[Event, Any], object], inner: _Call, event: Event) -> Any:
+    """Run a middleware that is not async, and see that it does not drop an async handler, which would pass for done."""
+    unawaited = []
+
+    def call_next(event: Event) -> Any:
+        result = inner(event)
+        if inspect.iscoroutine(result):
+            unawaited.append(result)
+        return SETTLED if result is None else result  # a plain function may hand `call_next` to an async one
+
+    result = middleware(event, call_next)
+    if unawaited and not inspect.isawaitable(result):
+        for coroutine in unawaited:
+            coroutine.close()
+        raise ConfigurationError(
+            f"The middleware {name_of(middleware)} is a plain function around an async handler, which it never ran. "
+            "Make it async, and await call_next(event)."
+        )
+    return None if result is SETTLED else result

@@ -1,0 +1,36 @@
+"""What a user's callable takes and is called, behind any partials and decorators."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from functools import partial
+
+if sys.version_info >= (3, 14):  # where annotations are evaluated late, and may name what only a type checker imports
+    from annotationlib import Format
+
+    _inspect = partial(inspect.signature, annotation_format=Format.FORWARDREF)
+else:
+    _inspect = inspect.signature
+
+
+def signatures_of(callback: Callable[..., object]) -> list[inspect.Signature]:
+    """Return the signature by which a callable is called, then that of what it wraps. Some built-ins have none.
+
+    The first looks through a decorator only if it passes its arguments on: one that does not may supply some itself.
+    """
+    try:
+        own = _inspect(callback, follow_wrapped=False)
+    except (TypeError, ValueError):
+        return []
+    passes_on = any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in own.parameters.values())
+    try:
+        return [_inspect(callback)] if passes_on else [own, _inspect(callback)]
+    except (TypeError, ValueError):
+        return [] if passes_on else [own]
+
+
+def name_of(callback: object) -> str:
+    """Name a callable for a message, without the bound arguments that its `repr` would show."""
+    while inner := (callback.func if isinstance(callback, partial) else getattr(callback, "__wrapped__", None)):
+        callback = inner
+    return str(getattr(callback, "__qualname__", type(callback).__qualname__))

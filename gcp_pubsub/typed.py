@@ -1,0 +1,156 @@
+"""Typed events: a callback that is annotated `Event[T]` gets its data as a `T`."""
+
+import inspect
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from functools import lru_cache, partial
+from types import SimpleNamespace, UnionType
+from typing import Any, TypeVar, Union, get_args, get_origin, get_type_hints
+
+import msgspec
+from msgspec.structs import replace
+
+from . import codec
+from .errors import ConfigurationError, InvalidEventError, Reject
+from .event import Event
+from .signatures import name_of, signatures_of
+
+_HOLDS_NO_VALUE = ("Expected `", "Object missing required field `")
+"""How those of msgspec's messages start that quote only the type."""
+_PATH = re.compile(r" - at `(?:key` in `)?\$([^`]*)`\Z")
+
+
+class _Misfit(Exception):
+    """Says which field is wrong, and never what it holds."""
+
+
+def validator(callback: Callable[..., object]) -> Callable[[Event], Event] | None:
+    """Return what turns an event into the one that `callback` is annotated to take, or None if it takes any.
+
+    That function raises `Reject` for invalid data. A type that cannot be validated is a `ConfigurationError` here.
+    """
+    kind = _data_type(_annotation(callback))
+    if kind in (Any, object) or isinstance(kind, TypeVar):
+        return None
+    label = kind.__qualname__ if isinstance(kind, type) else str(kind)
+    try:
+        convert = _converter(kind)
+    except (TypeError, NameError) as error:
+        raise ConfigurationError(
+            f"The callback {name_of(callback)} takes Event[{label}], which cannot be validated: {error}"
+        ) from None
+
+    def validate(event: Event) -> Event:
+        try:
+            return replace(event, data=convert(event.data))
+        except (_Misfit, InvalidEventError) as error:
+            problem = str(error)
+        except msgspec.ValidationError as error:
+            problem = _describe(error)
+        except Exception as error:  # from the type's own checks, whose text may quote the value
+            problem = f"its validation raised {type(error).__name__}"
+        raise Reject(f"The event's data is no valid {label}: {problem}")
+
+    return validate
+
+
+def _annotation(callback: Callable[..., object]) -> Any:
+    """Evaluate the event's annotation alone, since the others may name what only a type checker imports."""
+    firsts = [next(iter(signature.parameters.values()), None) for signature in signatures_of(callback)]
+    written = next((first.annotation for first in firsts if first and first.annotation is not first.empty), None)
+    if written is None or isinstance(written, type):
+        return written
+    try:
+        holder = SimpleNamespace(__annotations__={"event": written})
+        return get_type_hints(holder, {}, _namespace(callback), include_extras=True)["event"]
+    except Exception as error:
+        if not re.search(r"\bEvent\[", str(written)):
+            return None
+        raise ConfigurationError(
+            f"The annotation {written} of the callback {name_of(callback)} cannot be evaluated: {error}. "
+            "Define or import the type at the top of its module, and not under TYPE_CHECKING."
+        ) from None
+
+
+def _namespace(callback: Any) -> dict[str, Any]:
+    """Return the names that the function behind any partials, decorators and objects can see."""
+    callback = inspect.unwrap(callback)
+    if isinstance(callback, partial):
+        return _namespace(callback.func)
+    owner = getattr(callback, "__self__", callback)
+    function = inspect.unwrap(callback if inspect.isroutine(callback) else callback.__call__)
+    names = {"Event": Event, **getattr(function, "__globals__", {})}
+    names |= {name: value for name, value in vars(type(owner)).items() if isinstance(value, type)}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # not assigned yet
+            names[name] = cell.cell_contents
+    return names
+
+
+def _data_type(annotation: Any) -> Any:
+    annotation = getattr(annotation, "__value__", annotation)  # of a `type` statement
+    origin = get_origin(annotation)
+    if origin is Event:
+        return get_args(annotation)[0]
+    if origin in (Union, UnionType):
+        kinds = tuple(_data_type(member) for member in get_args(annotation) if member is not type(None))
+        return Any if Any in kinds else Union[kinds]  # noqa: UP007
+    return _data_type(annotation.__origin__) if hasattr(annotation, "__metadata__") else Any
+
+
+def _converter(kind: Any) -> Callable[[Any], Any]:
+    """Data is read from its JSON form, so that the result is the same where it was passed by reference."""
+    if _has_model(kind):
+        return _pydantic_converter(kind)
+    if kind is bytes or isinstance(msgspec.inspect.type_info(kind), msgspec.inspect.CustomType):
+        # What a `Format` has decoded, such as a protobuf message, has no JSON form.
+        return lambda data: data if isinstance(data, get_origin(kind) or kind) else msgspec.convert(data, kind)
+    decode = msgspec.json.Decoder(kind, dec_hook=_nested).decode
+    return lambda data: decode(codec.dump(data))
+
+
+def _has_model(kind: Any) -> bool:
+    return hasattr(kind, "__pydantic_validator__") or any(map(_has_model, get_args(kind)))
+
+
+def _nested(kind: type, value: Any) -> Any:
+    """Read a pydantic model inside another type. For any other class, msgspec names the field."""
+    try:
+        return _nested_converter(kind)(value) if _has_model(kind) else value
+    except _Misfit as error:
+        raise ValueError from error
+
+
+def _pydantic_converter(kind: Any) -> Callable[[Any], Any]:
+    import pydantic  # optional, and loaded already by whoever wrote the model
+
+    validate = pydantic.TypeAdapter(kind).validate_json
+    if "by_name" in inspect.signature(validate).parameters:
+        validate = partial(validate, by_name=True)  # a published model travels under its fields' names
+
+    def convert(data: Any) -> Any:
+        try:
+            return validate(codec.dump(data))
+        except pydantic.ValidationError as error:
+            faults = [f"{fault['type']} at {'.'.join(map(str, ('data', *fault['loc'])))}" for fault in error.errors()]
+        raise _Misfit("; ".join(faults[:5]))
+
+    return convert
+
+
+_nested_converter = lru_cache(maxsize=256)(_pydantic_converter)
+
+
+def _describe(error: msgspec.ValidationError) -> str:
+    text = str(error)
+    path = _PATH.search(text)
+    place = f"data{path[1] if path else ''}"
+    cause = error.__cause__
+    if cause is not None and isinstance(cause.__cause__, _Misfit):
+        return str(cause.__cause__).replace(" at data", f" at {place}")
+    if cause is None and text.startswith(_HOLDS_NO_VALUE):
+        return f"{_PATH.sub('', text)} at {place}"
+    if cause is None and text.startswith("Object contains unknown field `"):
+        return f"{_PATH.sub('', text)[:100]} at {place}"
+    return f"invalid value at {place}"
