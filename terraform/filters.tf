@@ -1,22 +1,26 @@
 # A group's filter, as the very text that the library makes. Another text would replace the subscription.
 
 locals {
+  # try() lets a null get as far as checks.tf.
+  choices = {
+    for id, group in local.groups : id => { for key, values in group.filter : key => try(sort(distinct(values)), []) }
+  }
+
   escapes = merge(
     { "\\" = "\\\\", "\"" = "\\\"" },
     { for code in range(32) : jsondecode(format("\"\\u%04x\"", code)) => format("\\u%04x", code) },
   )
 
   quoted = {
-    for text in distinct(flatten([for group in local.listed_groups : [keys(group.filter), values(group.filter)]])) :
+    for text in distinct(flatten([for filter in values(local.choices) : [keys(filter), values(filter)]])) :
     text => "\"${join("", [for character in regexall("(?s).", text) : lookup(local.escapes, character, character)])}\""
-    if text != null
   }
 
-  # For each attribute, the terms of which one must hold. try() lets a null get as far as checks.tf.
+  # For each attribute, the terms of which one must hold.
   filter_terms = {
-    for id, group in local.groups : id => [
-      for key, values in group.filter : [
-        for value in try(sort(distinct(values)), []) : format(
+    for id, filter in local.choices : id => [
+      for key, values in filter : [
+        for value in values : format(
           "attributes.%s = %s",
           can(regex("^[A-Za-z_][A-Za-z0-9_-]*$", key)) && !contains(["AND", "OR", "NOT"], key) ? key : local.quoted[key],
           local.quoted[value],
@@ -27,7 +31,7 @@ locals {
 
   filters = {
     for id, terms in local.filter_terms : id => join(" AND ", [
-      for choices in terms : format(length(choices) > 1 && length(terms) > 1 ? "(%s)" : "%s", join(" OR ", choices))
+      for either in terms : format(length(either) > 1 && length(terms) > 1 ? "(%s)" : "%s", join(" OR ", either))
     ])
   }
 }
