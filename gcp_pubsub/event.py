@@ -24,9 +24,11 @@ else:
 UNDATED = datetime.min.replace(tzinfo=UTC)
 """The `created_at` that `parse` gives a message without one."""
 
+TRACE_KEY = "traceContext"
+"""Where `extra` holds the publisher's trace."""
+
 _PLAIN_KEYS = frozenset({"type", "run_id", "runId", "data"})
 _OWN_KEYS = _PLAIN_KEYS | {"id", "created_at", "createdAt", "index", "delivery_attempt", "deliveryAttempt"}
-_TRACE_KEYS = frozenset({"traceparent", "tracestate"})
 
 
 class Event(msgspec.Struct, Generic[Data], frozen=True):
@@ -218,7 +220,7 @@ def digest(event: Event) -> bytes:
 
     Its time, attempt, index and trace are no part of its content.
     """
-    extra = {key: value for key, value in event.extra.items() if key not in _TRACE_KEYS}
+    extra = {key: value for key, value in event.extra.items() if key != TRACE_KEY}
     content = (event.id, event.type, event.run_id, event.data, extra, sorted(event.attributes.items()))
     return hashlib.sha256(codec.dump(content)).digest()[:16]
 

@@ -92,7 +92,7 @@ def _convert(name: str, text: str, annotation: Any) -> Any:
     text = text.strip()
     kinds = (annotation, *get_args(annotation))
     value: object = text
-    if Sequence in map(get_origin, kinds):
+    if any(get_origin(kind) is Sequence for kind in kinds):
         value = [item.strip() for item in text.split(",") if item.strip()]
     elif bool in kinds:
         value = _TRUTHS.get(text.lower(), text)

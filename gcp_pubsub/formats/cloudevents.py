@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from .. import codec
 from ..errors import InvalidEventError
-from ..event import Event, in_utc
+from ..event import TRACE_KEY, Event, in_utc
 from ..transport import Message
 from .base import Codec, foreign_event, foreign_message
 
@@ -32,13 +32,14 @@ class CloudEventsCodec(Codec):
     def encode(self, event: Event) -> Message:
         context = _context(event.attributes)
         for name, value in event.extra.items():
+            if name == TRACE_KEY or value is None:
+                continue
             if name not in context and not (isinstance(name, str) and _NAME.fullmatch(name)):
                 raise InvalidEventError(
                     f"With format='cloudevents' the key {name!r} is an attribute's name, which has only a-z and 0-9. "
                     "Rename it, or put it inside 'data'."
                 )
-            if value is not None:
-                context[name] = _text(name, value)
+            context[name] = _text(name, value)
         context |= {"specversion": "1.0", "id": event.id, "type": event.type or context.get("type") or NO_TYPE}
         context["source"] = context.get("source") or NO_SOURCE
         context.setdefault("time", _text("time", event.created_at))

@@ -15,6 +15,7 @@ from gcp_pubsub import (
     Event,
     PubSub,
     Reject,
+    Retry,
     RetryPolicy,
     adapt_callback,
     connect,
@@ -22,6 +23,7 @@ from gcp_pubsub import (
 )
 from gcp_pubsub.callback import Shape
 from gcp_pubsub.options import Settings
+from tests.engine.clock import now, virtual
 
 
 class Yielding:
@@ -149,3 +151,20 @@ async def test_a_custom_backend_can_tell_a_reject_from_a_failure(error, told):
     heard = []
     await adapt_callback(callback)(Event("t", None, "r"), None, lambda: heard.append("nack"), heard.append)
     assert heard == told
+
+
+@virtual
+async def test_a_custom_backend_gets_a_retrys_delay_or_a_nack_after_it(caplog):
+    def callback(event):
+        raise Retry(after=30)
+
+    heard, started = [], now()
+    for retry in (heard.append, None):
+        await adapt_callback(callback)(Event("t", None, "r"), nack=lambda: heard.append(now() - started), retry=retry)
+    assert (heard, caplog.messages) == ([30, pytest.approx(30)], [])
+
+
+@pytest.mark.parametrize("url", ["unix:///run/redis.sock", "unix:///run/redis/redis-server.sock", "unix:///s?db=1"])
+def test_the_socket_of_redis_is_not_taken_for_our_broker(url):
+    with pytest.raises(ConfigurationError, match=r"redis\+unix://"):
+        connect(url)

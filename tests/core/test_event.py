@@ -1,7 +1,15 @@
 """The event and its wire format."""
 
+import copy
+import itertools
 import json
 import math
+import pickle
+import subprocess
+import sys
+import tracemalloc
+import uuid
+from contextlib import suppress
 from datetime import UTC, datetime
 
 import pydantic
@@ -11,6 +19,7 @@ from hypothesis import strategies as st
 
 from gcp_pubsub import Event, InvalidEventError
 from gcp_pubsub.codec import MAX_BYTES, MAX_DEPTH
+from gcp_pubsub.event import parse, read
 
 MOMENT = datetime(2025, 1, 2, 3, 4, 5, 678000, UTC)
 SECRET = "hunter2"
@@ -19,6 +28,7 @@ JSON = st.recursive(
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
     max_leaves=8,
 )
+ODD = st.sampled_from([None, True, -1, 0, 2, 2.0, 2**70, "", "2025-01-02", "2025-01-02T03:04:05.1234567+01:00", []])
 
 
 class Leaky(pydantic.BaseModel):
@@ -133,3 +143,50 @@ def test_to_dict_is_the_wire_form_in_plain_values():
 def test_an_index_only_adds_its_key_to_the_wire_form():
     event = Event("step", [1], "r", "e1", MOMENT)
     assert event.replace(index=7).to_json() == event.to_json()[:-1] + b',"index":7}'
+
+
+def test_no_part_of_an_id_follows_from_the_one_before():
+    ids = [uuid.UUID(Event("a", None, "r").id) for _ in range(600)]
+    assert {(id.version, id.variant) for id in ids} == {(4, uuid.RFC_4122)}
+    assert min((first.int ^ second.int).bit_count() for first, second in itertools.pairwise(ids)) > 20
+
+
+def test_a_forked_child_draws_its_own_ids():
+    program = (
+        "import os; from gcp_pubsub import Event; Event('a', 0, 'r'); child = os.fork();"
+        "print(Event('a', 0, 'r').id); child and os.wait()"
+    )
+    assert len(set(subprocess.check_output([sys.executable, "-c", program]).split())) == 2
+
+
+@pytest.mark.parametrize("escape", [rb"\n", rb"\\", rb"\ud83d\ude00"])
+@pytest.mark.parametrize("ending", [b"", rb'\ud83d"}', b'"}}'], ids=["cut short", "half a pair", "malformed"])
+def test_a_damaged_message_of_escapes_takes_no_memory_for_each(escape, ending):
+    message = b'{"type":"a","runId":"r","data":"' + escape * (200_000 // len(escape)) + ending
+    tracemalloc.start()
+    try:
+        with suppress(InvalidEventError):
+            Event.from_json(message)
+        assert tracemalloc.get_traced_memory()[1] < 8 * len(message)
+    finally:
+        tracemalloc.stop()
+
+
+@given(st.lists(st.sampled_from([r"\ud83d", r"\uDE00", r"\\", "ud83d", r"\u00e9", "é", r"\""]), max_size=6))
+def test_only_lone_surrogates_are_replaced(pieces):
+    text = f'"{"".join(pieces)}"'
+    expected = json.loads(text).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    assert Event.from_json(f'{{"type":"a","runId":"r","data":{text}}}').data == expected
+
+
+@given(st.dictionaries(st.sampled_from(["id", "createdAt", "index", "deliveryAttempt", "x"]), ODD, max_size=2))
+def test_the_quick_way_to_read_a_body_agrees_with_the_general_one(changes):
+    usual = Event("a", [1], "r", "e", MOMENT).to_dict()
+    read(json.dumps(usual))  # after which the next body is expected to be usual
+    assert read(json.dumps(usual | changes)) == parse(usual | changes)
+
+
+def test_an_event_with_attributes_can_be_copied_and_pickled():
+    event = Event[int]("a", 1, "r", attributes={"region": "eu"})
+    assert pickle.loads(pickle.dumps(event)) == copy.deepcopy(event) == Event.create(event) == event
+    assert b"region" not in event.to_json()
