@@ -10,7 +10,9 @@ from .support import step
 
 NAMES = Names("p")
 
-awkward = st.sampled_from(["goog", "a", "-", ".", "+", "%", "/", " ", "\n", "é", "\ud800", "0", ".dead", "x" * 125])
+awkward = st.sampled_from(
+    ["goog", "GoOG", "a", "-", ".", "+", "%", "/", " ", "\n", "é", "\ud800", "0", ".dead", "x" * 125]
+)
 texts = st.text() | st.lists(awkward, max_size=6).map("".join)
 
 
@@ -25,7 +27,7 @@ def test_any_topic_and_group_give_names_that_the_service_accepts(topic, group):
     assert paths.subscription != paths.dead_subscription
 
 
-@given(st.from_regex(r"[A-Za-z][A-Za-z0-9._~-]{2,254}", fullmatch=True).filter(lambda name: name[:4] != "goog"))
+@given(st.from_regex(r"[A-Za-z][A-Za-z0-9._~-]{2,254}", fullmatch=True).filter(lambda name: name[:4].lower() != "goog"))
 def test_a_legal_name_passes_unchanged(name):
     assert resource_id(name) == name
 

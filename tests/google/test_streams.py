@@ -1,12 +1,13 @@
 """Streaming pull: how streams end, and what a missing subscription means."""
 
 import asyncio
+from dataclasses import replace
 
 import pytest
 from grpc import StatusCode
 
 from gcp_pubsub import AccessError, NotFoundError
-from gcp_pubsub.backends.google import stream
+from gcp_pubsub.backends.google import emulation, recent, stream
 from tests.double import DAY
 from tests.double.faults import RETRYABLE
 from tests.support.collector import Collector
@@ -56,7 +57,7 @@ async def test_an_outage_is_reported_once_and_shows_in_health(service, make_bus,
 
 async def test_a_stream_that_goes_silent_is_replaced(service, make_bus, monkeypatch):
     monkeypatch.setattr(stream, "HEARTBEAT", 0.1)
-    monkeypatch.setattr(stream, "EMULATOR_QUIET_START", 0.1)
+    monkeypatch.setattr(emulation, "EMULATOR", replace(emulation.EMULATOR, quiet_start=0.1))
     bus, worker = make_bus(), Collector()
     await heard_from(service, bus, worker)
     await until(lambda: service.count("StreamingPull.write") >= 3 and service.mute_streams())
@@ -64,7 +65,10 @@ async def test_a_stream_that_goes_silent_is_replaced(service, make_bus, monkeypa
     assert await worker.has(2) == ["first", "second"]
 
 
-async def test_a_subscription_that_fails_for_good_is_named_by_health_and_raised_by_serve(service, make_bus):
+async def test_a_subscription_that_fails_for_good_is_named_by_health_and_raised_by_serve(
+    service, make_bus, monkeypatch
+):
+    monkeypatch.setattr(stream, "GRANT_PATIENCE", 0)
     bus = make_bus()
     await heard_from(service, bus, Collector())
     service.drop_streams(StatusCode.PERMISSION_DENIED)
@@ -84,7 +88,10 @@ async def test_a_subscription_deleted_under_a_healthy_stream_stays_deleted(servi
 
 
 @pytest.mark.parametrize("code", [StatusCode.UNAVAILABLE, StatusCode.INTERNAL])
-async def test_a_deletion_that_coincides_with_a_routine_end_is_no_outage(tls_service, production_bus, code):
+async def test_a_deletion_that_coincides_with_a_routine_end_is_no_outage(
+    tls_service, production_bus, monkeypatch, code
+):
+    monkeypatch.setattr(recent, "LATE_KNOWN", 0)
     bus = production_bus()
     await heard_from(tls_service, bus, Collector())
     tls_service.drop_streams(code)
@@ -109,7 +116,7 @@ async def test_a_private_subscription_that_expired_in_an_outage_is_made_again(tl
 async def test_a_restarted_server_that_is_slow_to_say_not_found_has_not_cleared_the_topic(
     service, make_bus, monkeypatch
 ):
-    monkeypatch.setattr(stream, "EMULATOR_QUIET_START", 0.05)
+    monkeypatch.setattr(emulation, "EMULATOR", replace(emulation.EMULATOR, quiet_start=0.05))
     bus, worker = make_bus(), Collector()
     await heard_from(service, bus, worker)
     service.faults.delay("StreamingPull", 0.2, times=1)

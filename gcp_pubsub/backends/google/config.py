@@ -2,21 +2,21 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
+from ...emulator_host import emulator_host
 from ...errors import ConfigurationError
 from ...options import check_choice, check_count, check_type
+from . import emulation
 
 Ordering = Literal["run", "topic", "none"]
 
 GOOGLE_CERTS = "https://www.googleapis.com/oauth2/v3/certs"
 PROJECT_VARIABLES = ("GOOGLE_CLOUD_PROJECT", "PUBSUB_PROJECT_ID", "GCLOUD_PROJECT")
-EMULATOR_KEY_BUCKETS = 64
-"""The emulator keeps a thread for every ordering key that it has seen."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,7 @@ class Config:
 
     def __post_init__(self) -> None:
         check_type("project", self.project, str, optional=True)
+        _check_credentials(self.credentials)
         check_type("emulator_host", self.emulator_host, str, optional=True)
         check_type("create", self.create, bool)
         check_choice("ordering", self.ordering, "run", "topic", "none")
@@ -86,17 +87,16 @@ class Config:
     @cached_property
     def emulator(self) -> str | None:
         """The emulator's `host:port`, if there is one. The environment is read at first use, not at import."""
-        host = (self.emulator_host or os.environ.get("PUBSUB_EMULATOR_HOST", "")).strip()
-        address, colon, port = host.removeprefix("http://").rstrip("/").rpartition(":")
-        if ":" in address and not address.startswith("["):  # as gcloud prints an IPv6 address
-            address = f"[{address}]"
-        return address + colon + port or None
+        host = emulator_host(self.emulator_host)
+        return None if host is None else str(host)
+
+    @cached_property
+    def quirks(self) -> emulation.Quirks:
+        return emulation.EMULATOR if self.emulator else emulation.SERVICE
 
     @cached_property
     def buckets(self) -> int:
-        if self.key_buckets is not None:
-            return self.key_buckets
-        return EMULATOR_KEY_BUCKETS if self.emulator else 0
+        return self.quirks.key_buckets if self.key_buckets is None else self.key_buckets
 
     @cached_property
     def prefixes(self) -> list[str]:
@@ -123,10 +123,34 @@ class Config:
 
 def project_id(text: str) -> str:
     name = text.strip().removeprefix("projects/")
-    # The service answers with the id in every name, so under a number nothing that it returns would be recognised.
-    if name.isdecimal() or not re.fullmatch(r"[A-Za-z0-9_.:-]+", name):
-        raise ConfigurationError(f"{text!r} is no project id. Give the id, such as 'my-project', not a name or number.")
+    if name.isdecimal():
+        raise ConfigurationError(f"{text!r} is no project id. {about_project_number(name)}")
+    if not re.fullmatch(r"[A-Za-z0-9_.:-]+", name):
+        raise ConfigurationError(f"{text!r} is no project id. Give the id, such as 'my-project', not the name.")
     return name
+
+
+def about_project_number(number: str) -> str:
+    return (
+        "Google answers with the id in every name, so under the project's number the library would not know its own "
+        f"resources. Use the id, which this prints: `gcloud projects describe {number} --format='value(projectId)'`."
+    )
+
+
+def _check_credentials(credentials: object) -> None:
+    """The error never quotes them, as they may be a private key."""
+    if credentials is None or hasattr(credentials, "before_request"):
+        return
+    if isinstance(credentials, Mapping):
+        loader = "from_service_account_info(info)"
+    elif isinstance(credentials, str | bytes | os.PathLike):
+        loader = "from_service_account_file(path), or from_service_account_info(json.loads(text))"
+    else:
+        loader = "from_service_account_info(info), or take the first of the pair that google.auth.default() returns"
+    raise ConfigurationError(
+        f"credentials must be a google.auth Credentials object, not a {type(credentials).__name__}. "
+        f"Load a key with google.oauth2.service_account.Credentials.{loader}."
+    )
 
 
 def _check_deadline(seconds: int) -> None:

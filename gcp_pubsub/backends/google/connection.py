@@ -1,32 +1,24 @@
-"""Channels to the service, and calls on them."""
+"""Calls to the service: where they go, and for how long they are tried."""
 
 import asyncio
-import os
-from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import contextmanager
-from functools import lru_cache, partial
-from operator import attrgetter
-from typing import Any, ClassVar, TypeVar, TypeVarTuple
-from urllib.parse import quote
-
-from grpc import ChannelConnectivity, aio
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, TypeVar, TypeVarTuple
 
 from ...delivery.runtime import Runtime, backoff
 from ...delivery.seam import Unreachable
-from ...errors import ClosedError, ConfigurationError, NotFoundError, PubSubError, UnavailableError
+from ...errors import NotFoundError, PubSubError, UnavailableError
 from ...threads import run_in_thread
-from . import endpoint, protos, status
+from . import endpoint
+from .channels import Channels
 from .config import Config
 from .flights import Flights
 from .names import Names
-from .protos import Message, Method
+from .protos import Method, Proto
+from .recent import Recent
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
-
-STREAMS_PER_CHANNEL = 80
-"""The service allows about 100 on a connection, and a call past that hangs."""
 
 EMULATOR_PATIENCE = 5.0
 """For how many seconds an emulator that takes no connection is waited for, except by a publish once it has answered."""
@@ -36,28 +28,19 @@ ADMIN_PATIENCE = 70.0
 
 
 class Connection:
-    """Publishes, acks, admin calls and streams each have their own channels, so that none can crowd out the others."""
+    """`names`, `host` and `channels` are set by `open`."""
 
     names: Names
-    """Set by `open`."""
-
-    _grpc_pid: ClassVar[int | None] = None
+    host: str
+    channels: Channels
 
     def __init__(self, runtime: Runtime, config: Config) -> None:
         self.runtime = runtime
         self.config = config
         self.flights = Flights(runtime)
-        self._endpoint: endpoint.Endpoint | None = None
-        self._unary_channels: dict[str, aio.Channel] = {}
-        self._stubs: dict[str, Any] = {}
-        self._streams: Counter[aio.Channel] = Counter()
+        self.made = Recent()
+        self.deleted = Recent()
         self._open = False
-        self._closed = False
-
-    @property
-    def host(self) -> str:
-        assert self._endpoint is not None
-        return self._endpoint.host
 
     async def open(self) -> Names:
         """Find the credentials and the project, once."""
@@ -65,16 +48,11 @@ class Connection:
             await self.flights.join("open", self._connect)
         return self.names
 
-    async def send(self, method: Method, request: Message, timeout: float | None) -> Message:
+    def send(self, method: Method, request: Proto, timeout: float | None) -> Awaitable[Proto]:
         """Make one attempt at a call."""
-        resource = attrgetter(method.routed_by)(request)
-        stub = self._stubs.get(method.path) or self._stub(method)
-        try:
-            return await stub(request, timeout=timeout, metadata=_routing(method.routed_by, resource))
-        except aio.AioRpcError as error:
-            raise status.translate(error, method, resource, self.host) from error
+        return self.channels.send(method, request, timeout)
 
-    async def call(self, method: Method, request: Message = None, /, **fields: object) -> Message:
+    async def call(self, method: Method, request: Proto = None, /, **fields: object) -> Proto:
         """Make a call, and try again while it fails in passing, for up to `ADMIN_PATIENCE` seconds."""
         request = method.request(**fields) if request is None else request
         return await self.persist(self.send, method, request, ADMIN_PATIENCE)
@@ -96,27 +74,9 @@ class Connection:
             if not (token := page.next_page_token):
                 return found
 
-    @contextmanager
-    def streaming_pull(self, subscription: str, requests: AsyncIterator[Message]) -> Iterator[Any]:
-        method = protos.STREAMING_PULL
-        roomy = (channel for channel, streams in self._streams.items() if streams < STREAMS_PER_CHANNEL)
-        channel = next(roomy, None) or self._new_channel()
-        stub: Any = channel.stream_stream(method.path, method.request.SerializeToString, method.read_reply)
-        call = stub(requests, metadata=_routing(method.routed_by, subscription))
-        self._streams[channel] += 1
-        try:
-            yield call
-        except aio.AioRpcError as error:
-            raise status.translate(error, method, subscription, self.host) from error
-        finally:
-            call.cancel()
-            self._streams[channel] -= 1
-
     async def close(self) -> None:
-        self._closed = True
-        self._stubs.clear()
-        for channel in (*self._unary_channels.values(), *self._streams):
-            await channel.close(None)
+        if hasattr(self, "channels"):
+            await self.channels.close()
 
     async def _repeat(self, attempt: Callable[[], Awaitable[T]], passing: type[PubSubError]) -> T:
         began = self.runtime.loop.time()
@@ -128,60 +88,26 @@ class Connection:
                 waited = self.runtime.loop.time() - began
                 if waited >= ADMIN_PATIENCE:
                     raise
-                if self.config.emulator and waited >= EMULATOR_PATIENCE and not self._connected():
+                if self.config.emulator and waited >= EMULATOR_PATIENCE and not self.channels.connected:
                     raise self._no_emulator() from error
             await asyncio.sleep(next(pauses))
 
     async def _connect(self) -> None:
-        if Connection._grpc_pid not in (None, os.getpid()):
-            raise ConfigurationError(
-                "This process was forked after its parent used gRPC, which would hang here. "
-                "Fork before first using a bus, or start processes with the 'spawn' method."
-            )
-        Connection._grpc_pid = os.getpid()
         if (emulator := self.config.emulator) is None:
-            self._endpoint = await run_in_thread(partial(endpoint.of_service, self.config))
+            found = await run_in_thread(partial(endpoint.of_service, self.config))
         else:
-            self._endpoint = endpoint.of_emulator(self.config, emulator)
-            await self._await_emulator()
-        self.names = Names(self._endpoint.project)
+            found = endpoint.of_emulator(self.config, emulator)
+        await self.close()  # of an earlier attempt
+        self.names, self.host, self.channels = Names(found.project), found.host, Channels(found)
+        if emulator is not None:
+            try:
+                await asyncio.wait_for(self.channels.ready(), EMULATOR_PATIENCE)
+            except TimeoutError:
+                raise self._no_emulator() from None
         self._open = True
-
-    async def _await_emulator(self) -> None:
-        try:
-            async with asyncio.timeout(EMULATOR_PATIENCE):
-                await self._unary_channel("editor").channel_ready()
-        except TimeoutError:
-            raise self._no_emulator() from None
-
-    def _connected(self) -> bool:
-        return any(channel.get_state() is ChannelConnectivity.READY for channel in self._unary_channels.values())
 
     def _no_emulator(self) -> Unreachable:
         return Unreachable(
             f"No Pub/Sub emulator answers at {self.host}. Start one with `gcp-pubsub emulator`, "
             "or unset PUBSUB_EMULATOR_HOST to use Google Cloud."
         )
-
-    def _stub(self, method: Method) -> Any:
-        channel = self._unary_channel(method.role)
-        self._stubs[method.path] = channel.unary_unary(method.path, method.request.SerializeToString, method.read_reply)
-        return self._stubs[method.path]
-
-    def _unary_channel(self, role: str) -> aio.Channel:
-        if role not in ("publisher", "subscriber"):
-            role = "editor"
-        if self._closed or role not in self._unary_channels:
-            self._unary_channels[role] = self._new_channel()
-        return self._unary_channels[role]
-
-    def _new_channel(self) -> aio.Channel:
-        if self._closed:
-            raise ClosedError("This bus is closed. Create a new one.")
-        assert self._endpoint is not None
-        return self._endpoint.open_channel()
-
-
-@lru_cache(maxsize=1024)
-def _routing(field: str, resource: str) -> aio.Metadata:
-    return aio.Metadata(("x-goog-request-params", f"{field}={quote(resource)}"))

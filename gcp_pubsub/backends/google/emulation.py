@@ -1,10 +1,37 @@
-"""What the service does and the emulator does not, where a subscriber would otherwise hang."""
+"""How the emulator differs from the service, and what makes up for that."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 from ...errors import PubSubError, UnavailableError
-from .protos import Message
+from .protos import Proto
+
+
+@dataclass(frozen=True)
+class Quirks:
+    """The defaults are the service's."""
+
+    key_buckets: int = 0
+    """The default number of ordering keys. The emulator keeps a thread for each that it has seen."""
+    retention_days: int = 31
+    """The longest that a subscription may keep an event."""
+    quiet_start: float = 5.0
+    """A stream that has stayed open for this many seconds counts as accepted. The emulator never says so."""
+    forgets: bool = False
+    """Whether a restart loses every topic and subscription."""
+    expires: bool = True
+    """Whether a subscription that nobody reads is deleted in the end."""
+    rewinds_keys: bool = True
+    """Whether a released message takes the later ones of its ordering key back with it."""
+    pulls_wait: bool = True
+    """Whether a Pull may be left to time out. The emulator hands messages to one that has."""
+
+
+SERVICE = Quirks()
+EMULATOR = Quirks(
+    key_buckets=64, retention_days=7, quiet_start=1.0, forgets=True, expires=False, rewinds_keys=False, pulls_wait=False
+)
 
 
 class Rewinder:
@@ -20,7 +47,7 @@ class Rewinder:
         self._blameless: Counter[tuple[str, int] | None] = Counter()
         """How often a message went back only for another's sake, which is no attempt of its own."""
 
-    def sort_out(self, arrivals: Iterable[Message]) -> tuple[list[Message], list[str]]:
+    def sort_out(self, arrivals: Iterable[Proto]) -> tuple[list[Proto], list[str]]:
         """Return the arrivals to deliver, and the ack ids to release: all of each key that has come out of order."""
         arrivals = list(arrivals)
         newest: dict[str, int] = {}

@@ -9,7 +9,7 @@ from ...delivery.seam import NO_EVENT, Delivery, Inbox
 from ...errors import InvalidEventError
 from ...event import UNDATED, Event, parse, stamp
 from .names import bounded
-from .protos import Message
+from .protos import Proto
 
 TOPIC = "gcp_pubsub.topic"
 """On a shared prefix, the topic that the message is for."""
@@ -24,6 +24,8 @@ ID = "gcp_pubsub.id"
 CREATED_AT = "gcp_pubsub.created_at"
 """With `ID`, what a dead letter was known by, for a body that has neither of its own."""
 
+_NOT_COPIED = ("gcp_pubsub.", "goog", "cloudpubsubdeadletter")
+
 _ROOM_FOR_OTHERS = 90
 """Of a message's 100 attributes."""
 
@@ -35,7 +37,7 @@ class Origin(NamedTuple):
     attributes: dict[str, str]
 
 
-def read(message: Message, data: bytes, attempt: int = 1) -> Event:
+def read(message: Proto, data: bytes, attempt: int = 1) -> Event:
     """Return a message's event, or raise `InvalidEventError`."""
     event = parse(codec.decode(data), attempt)
     if event.id and event.created_at is not UNDATED:
@@ -43,7 +45,7 @@ def read(message: Message, data: bytes, attempt: int = 1) -> Event:
     return stamp(event, message.attributes.get(ID) or message.message_id, _created_at(message))
 
 
-def deliver(inbox: Inbox, arrivals: Iterable[tuple[Message, int, Any]]) -> list[Delivery]:
+def deliver(inbox: Inbox, arrivals: Iterable[tuple[Proto, int, Any]]) -> list[Delivery]:
     """Put messages in an inbox, and return the events among them. Each comes with its attempt and its receipt."""
     deliveries: list[Delivery] = []
     for message, attempt, receipt in arrivals:
@@ -84,16 +86,16 @@ def known_by(event: Event) -> dict[str, str]:
 def carried_over(attributes: Mapping[str, str]) -> dict[str, str]:
     """Return the attributes that a copy of a message keeps. Keys that start with `goog` cannot be published."""
     ours = {key: attributes[key] for key in (TOPIC, REDRIVE_ID) if key in attributes}
-    others = sorted(key for key in attributes if not key.startswith(("gcp_pubsub.", "goog", "CloudPubSubDeadLetter")))
+    others = sorted(key for key in attributes if not key.lower().startswith(_NOT_COPIED))
     return {key: attributes[key] for key in others[:_ROOM_FOR_OTHERS]} | ours
 
 
-def _identity(message: Message) -> tuple[str, int]:
+def _identity(message: Proto) -> tuple[str, int]:
     """Message ids alone repeat: a restarted emulator counts from 1 again."""
     return message.message_id, message.publish_time.ToNanoseconds()
 
 
-def _created_at(message: Message) -> datetime:
+def _created_at(message: Proto) -> datetime:
     try:
         return datetime.fromisoformat(message.attributes.get(CREATED_AT, "")).astimezone(UTC)
     except (ValueError, OverflowError):

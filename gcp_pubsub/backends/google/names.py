@@ -5,9 +5,9 @@ import re
 import secrets
 from dataclasses import dataclass
 
-_LEGAL = re.compile(r"(?!goog)[A-Za-z][A-Za-z0-9._~-]{2,254}")
+_LEGAL = re.compile(r"(?![Gg][Oo][Oo][Gg])[A-Za-z][A-Za-z0-9._~-]{2,254}")
 _ILLEGAL_RUN = re.compile(r"[^A-Za-z0-9._~-]+")
-_GOOD_START = re.compile(r"(?!goog)[A-Za-z]")
+_GOOD_START = re.compile(r"(?![Gg][Oo][Oo][Gg])[A-Za-z]")
 _TOPIC_PATH = re.compile(r"projects/([^/]+)/topics/([^/]+)")
 
 MAX_VALUE_BYTES = 1000

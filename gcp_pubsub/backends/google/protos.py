@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 from google.iam.v1 import iam_policy_pb2, policy_pb2
 from google.pubsub_v1.types import pubsub
 
-Message = Any
+Proto = Any
 """An instance of one of these classes, which are built at run time and so have no static type."""
+
+Message = Proto
 
 
 def _raw(name: str) -> Any:
@@ -21,7 +23,7 @@ Subscription = _raw("Subscription")
 class Method(NamedTuple):
     path: str
     request: Any
-    read_reply: Callable[[bytes], Message] | None
+    read_reply: Callable[[bytes], Proto] | None
     """`None` where nothing in the reply is of use, so that it is not parsed."""
     routed_by: str
     """The request's field that names the resource."""

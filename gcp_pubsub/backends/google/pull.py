@@ -8,7 +8,7 @@ from ...errors import PubSubError
 from . import messages, receipts
 from .connection import ADMIN_PATIENCE, Connection
 from .emulation import Rewinder
-from .protos import Message
+from .protos import Proto
 from .sources import Group, Source
 from .stream import PullStream
 
@@ -67,7 +67,7 @@ class PullFeed(Feed):
     async def extend(self, deliveries: Sequence[Delivery]) -> None:
         await receipts.set_deadline(self._connection, self._source.path, [d.receipt for d in deliveries], self._lease)
 
-    async def receive(self, response: Message) -> None:
+    async def receive(self, response: Proto) -> None:
         if response.HasField("subscription_properties"):
             properties = response.subscription_properties
             self._learn(properties.message_ordering_enabled, properties.exactly_once_delivery_enabled)
@@ -98,7 +98,7 @@ class PullFeed(Feed):
         self.ordered, self.confirms = ordered, exactly_once
         if not exactly_once:
             return
-        if ordered and self._rewinder is None and self._connection.config.emulator:
+        if ordered and self._rewinder is None and not self._connection.config.quirks.rewinds_keys:
             self._rewinder = Rewinder()
         if self._lease < EXACTLY_ONCE_LEASE:
             self.lease = self._lease = EXACTLY_ONCE_LEASE
@@ -115,7 +115,7 @@ class GroupFeed(PullFeed):
     async def start(self) -> None:
         await super().start()
         assert self._stream is not None
-        if not self._connection.config.create:
+        if not self._group.seen:
             await self._stream.accepted(ADMIN_PATIENCE)
             self._group.seen = True
 

@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
+from grpc import StatusCode
+
 from ...errors import AckError, NotFoundError, PubSubError, UnavailableError
 from . import protos, status
 from .connection import Connection
 from .protos import Method
+from .recent import LATE_KNOWN
 
 MAX_IDS = 1000
 MAX_BYTES = 480_000
@@ -67,17 +70,29 @@ async def _settle(
     for chunk in chunks(ack_ids):  # one after another, since exactly-once wants each key's acks in order
         try:
             await connection.send(method, method.request(subscription=path, ack_ids=chunk, **fields), TIMEOUT)
-        except NotFoundError:
-            break  # the topic was cleared, often by the very callback that is now acked
-        except PubSubError as error:
+        except PubSubError as failure:
+            if isinstance(failure, NotFoundError) and not _may_be_late(connection, path, failure):
+                break  # the topic was cleared, often by the very callback that is now acked
+            error = _passing(failure)
             results = status.results_by_ack_id(error)
             if not (results or sent):
-                raise
+                raise error from failure.__cause__
             refused |= {ack_id: _refusal(path, result) for ack_id, result in results.items()}
             if not results or isinstance(error, UnavailableError):
                 return dict.fromkeys(ack_ids[sent:], error) | refused
         sent += len(chunk)
     return refused
+
+
+def _may_be_late(connection: Connection, path: str, error: PubSubError) -> bool:
+    return connection.made.age(path) < LATE_KNOWN and not status.is_surely_missing(error)
+
+
+def _passing(error: PubSubError) -> PubSubError:
+    """The subscription has just given these messages out, so a server that denies it or cannot find it is behind."""
+    if isinstance(error, NotFoundError) or status.code_of(error) is StatusCode.PERMISSION_DENIED:
+        return UnavailableError(str(error))
+    return error
 
 
 def _refusal(path: str, result: str) -> PubSubError:

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections.abc import Iterator
 from datetime import timedelta
 from functools import partial
 from typing import Protocol
@@ -10,9 +11,10 @@ from ...callback import logger
 from ...errors import ConfigurationError, NotFoundError, PubSubError, UnavailableError
 from ...options import RetryPolicy
 from . import owner, protos
+from .config import about_project_number
 from .connection import Connection
 from .names import GroupPaths, Names
-from .protos import Message
+from .protos import Proto
 from .status import AlreadyExistsError
 
 LABEL = "gcp-pubsub"
@@ -48,6 +50,7 @@ class Resources:
         self.readers: set[Reader] = set()
         self._emulated_groups: dict[str, dict[GroupPaths, RetryPolicy]] = {}
         """By topic, the groups that this process has provided on an emulator, which forgets them when it restarts."""
+        self._warned: set[str] = set()
         self._call = connection.call
         self._config = connection.config
 
@@ -55,6 +58,7 @@ class Resources:
         async def create() -> None:
             with contextlib.suppress(AlreadyExistsError):
                 await self._call(protos.CREATE_TOPIC, name=path, labels=_dated(role))
+            self._note_made(path)
 
         await self._connection.flights.join(path, create)
 
@@ -70,7 +74,7 @@ class Resources:
     def may_create(self, topic_path: str) -> bool:
         return self._config.create and self._connection.names.owns(topic_path)
 
-    async def ensure_group(self, paths: GroupPaths, retry: RetryPolicy, *, reading: bool = True) -> Message:
+    async def ensure_group(self, paths: GroupPaths, retry: RetryPolicy, *, reading: bool = True) -> Proto:
         """Return a group's subscription as it stands, made if it was missing."""
         wanted = self._group(paths, retry)
         existing = await self.find(paths.subscription)
@@ -79,7 +83,7 @@ class Resources:
         elif LABEL in existing.labels and existing.topic == paths.topic:
             await self.ensure_dead_letters(paths)  # if their subscription is gone, the service parks into nothing
         _check_topic(existing, paths.topic)
-        if self._config.emulator:
+        if self._config.quirks.forgets:
             self._emulated_groups.setdefault(paths.topic, {})[paths] = retry
         if self._config.push is not None:
             await self._redirect(existing, wanted)
@@ -88,11 +92,10 @@ class Resources:
                 f"{existing.name} is a push subscription, so it cannot be pulled. Pass push=PushOptions(...), or run "
                 f"`gcloud pubsub subscriptions modify-push-config {existing.name} --push-endpoint=''`."
             )
-        for setting in ("enable_message_ordering", "enable_exactly_once_delivery"):
-            if getattr(wanted, setting) and not getattr(existing, setting):
-                logger.warning(
-                    "%s exists without %s, and is used as it is. Replace it to get that.", existing.name, setting
-                )
+        for difference in _differences(existing, wanted):
+            if difference not in self._warned:
+                self._warned.add(difference)
+                logger.warning("%s", difference)
         return existing
 
     async def ensure_dead_letters(self, paths: GroupPaths) -> None:
@@ -101,7 +104,7 @@ class Resources:
 
         await self._connection.flights.join(paths.dead_subscription, ensure)
 
-    async def create_private(self, path: str, topic_path: str) -> Message:
+    async def create_private(self, path: str, topic_path: str) -> Proto:
         subscription = protos.Subscription(
             name=path,
             topic=topic_path,
@@ -111,13 +114,13 @@ class Resources:
         )
         subscription.expiration_policy.ttl.FromTimedelta(PRIVATE_LIFETIME)
         subscription.message_retention_duration.FromTimedelta(PRIVATE_LIFETIME)  # it may not exceed the lifetime
-        if self._config.emulator:  # where nothing expires, so pruning needs proof that the reader is dead
+        if not self._config.quirks.expires:  # so pruning needs proof that the reader is dead
             subscription.labels[owner.OWNER_LABEL] = owner.this_process()
         with contextlib.suppress(AlreadyExistsError):  # the name is random, so only an answer was lost
             await self._create(subscription)
         return subscription
 
-    async def find(self, path: str) -> Message | None:
+    async def find(self, path: str) -> Proto | None:
         try:
             return await self._call(protos.GET_SUBSCRIPTION, subscription=path)
         except NotFoundError:
@@ -131,8 +134,16 @@ class Resources:
             return []
 
     async def delete_subscription(self, path: str) -> None:
+        self._connection.made.discard(path)
         with contextlib.suppress(NotFoundError):
             await self._call(protos.DELETE_SUBSCRIPTION, subscription=path)
+
+    async def delete_topic(self, path: str) -> None:
+        self._connection.made.discard(path)
+        try:
+            await self._call(protos.DELETE_TOPIC, topic=path)
+        finally:  # it may have taken effect all the same
+            self._connection.deleted.add(path)
 
     async def remove(self, topic_path: str, *, everything: bool) -> None:
         """Delete a topic's subscriptions, with their dead letters, and then the topic if none is left.
@@ -149,10 +160,11 @@ class Resources:
                 continue
             await self._withdraw(path)
             if subscription is not None and subscription.labels.get(LABEL) not in ("private", "dead"):
-                await self._remove_dead_letters(_dead_topic_of(subscription))
+                for dead_topic in _dead_topics_of(subscription):
+                    await self._remove_dead_letters(dead_topic)
         with contextlib.suppress(NotFoundError):
             if everything or (not spared and owns(topic_path) and await self._role(topic_path)):
-                await self._call(protos.DELETE_TOPIC, topic=topic_path)
+                await self.delete_topic(topic_path)
 
     def reads_provisioned(self, topic: str) -> bool:
         """Whether this process reads a subscription to the topic that clearing may leave."""
@@ -177,7 +189,7 @@ class Resources:
         """Return what this library made a topic for, or nothing if it did not."""
         return str((await self._call(protos.GET_TOPIC, topic=topic_path)).labels.get(LABEL, ""))
 
-    async def _create_group(self, paths: GroupPaths, wanted: Message) -> Message:
+    async def _create_group(self, paths: GroupPaths, wanted: Proto) -> Proto:
         """Make the dead letters first, or the service would park into nothing. A refusal takes new ones away again."""
         letters = await self.find(paths.dead_subscription)
         try:
@@ -190,13 +202,13 @@ class Resources:
                         await self._remove_dead_letters(paths.dead_topic)
             raise
 
-    async def _provide_dead_letters(self, paths: GroupPaths, existing: Message | None) -> None:
+    async def _provide_dead_letters(self, paths: GroupPaths, existing: Proto | None) -> None:
         if existing is None:
             await self.ensure_topic(paths.dead_topic, "dead")
             existing = await self._obtain(self._lasting(paths.dead_subscription, paths.dead_topic, "dead"))
         _check_topic(existing, paths.dead_topic)
 
-    async def _obtain(self, subscription: Message) -> Message:
+    async def _obtain(self, subscription: Proto) -> Proto:
         """Create a subscription. Return it, or the one that was there first."""
         try:
             await self._create(subscription)
@@ -205,29 +217,37 @@ class Resources:
             return await self._connection.until_found(get)
         return subscription
 
-    async def _create(self, subscription: Message) -> None:
+    async def _create(self, subscription: Proto) -> None:
         """Create a subscription, and its topic if that is missing."""
         create = partial(self._call, protos.CREATE_SUBSCRIPTION, subscription)
         try:
             await create()
-        except NotFoundError:
+        except NotFoundError as error:
+            dead_topic = subscription.dead_letter_policy.dead_letter_topic
             if self.may_create(subscription.topic):
                 await self.ensure_topic(subscription.topic)
-                await self._connection.until_found(create)
-            else:
+            elif not (dead_topic and dead_topic.rpartition("/")[2] in str(error.__cause__)):  # which is just made
                 raise NotFoundError(
                     f"The topic {subscription.topic} does not exist. Check its name, or create it with Terraform."
                 ) from None
+            await self._connection.until_found(create)
+        finally:  # also if it was there: another process may have made it a moment ago
+            self._note_made(subscription.name)
 
-    def _lasting(self, path: str, topic_path: str, role: str) -> Message:
+    def _note_made(self, path: str) -> None:
+        self._connection.deleted.discard(path)
+        if path not in self._connection.made:
+            self._connection.made.add(path)
+
+    def _lasting(self, path: str, topic_path: str, role: str) -> Proto:
         subscription = protos.Subscription(
             name=path, topic=topic_path, labels={LABEL: role}, ack_deadline_seconds=ACK_DEADLINE
         )
         subscription.expiration_policy.SetInParent()  # an empty policy is "never"; none is 31 idle days
-        subscription.message_retention_duration.FromTimedelta(timedelta(days=7 if self._config.emulator else 31))
+        subscription.message_retention_duration.FromTimedelta(timedelta(days=self._config.quirks.retention_days))
         return subscription
 
-    def _group(self, paths: GroupPaths, retry: RetryPolicy) -> Message:
+    def _group(self, paths: GroupPaths, retry: RetryPolicy) -> Proto:
         subscription = self._lasting(paths.subscription, paths.topic, "group")
         subscription.enable_message_ordering = self._config.ordering != "none"
         subscription.enable_exactly_once_delivery = self._config.exactly_once
@@ -244,13 +264,18 @@ class Resources:
             subscription.retry_policy.maximum_backoff.FromTimedelta(timedelta(seconds=min(retry.max_delay, 600)))
         return subscription
 
-    async def _redirect(self, existing: Message, wanted: Message) -> None:
+    async def _redirect(self, existing: Proto, wanted: Proto) -> None:
         """Make the library's own subscription push as is now wanted."""
         if _destination(existing) == _destination(wanted):
             return
         if LABEL in existing.labels:
             mask = {"paths": ["push_config", "ack_deadline_seconds", "retry_policy"]}
             await self._call(protos.UPDATE_SUBSCRIPTION, subscription=wanted, update_mask=mask)
+        elif not existing.push_config.push_endpoint:
+            raise ConfigurationError(
+                f"{existing.name} is a pull subscription that this library did not make, so it is not turned into "
+                "push. Drop push=, choose another group, or give it a push endpoint where it is provisioned."
+            )
         else:
             logger.warning(
                 "%s does not push as PushOptions says (endpoint, token and ack_deadline), "
@@ -263,24 +288,38 @@ def _dated(role: str) -> dict[str, str]:
     return {LABEL: role, CREATED_LABEL: str(int(time.time()))}
 
 
-def _destination(subscription: Message) -> tuple[str, str, str, int]:
+def _destination(subscription: Proto) -> tuple[str, str, str, int]:
     push, token = subscription.push_config, subscription.push_config.oidc_token
     return push.push_endpoint, token.service_account_email, token.audience, subscription.ack_deadline_seconds
 
 
-def _dead_topic_of(subscription: Message) -> str:
-    """A group that someone else made may have no policy, and yet have had events parked."""
+def _differences(existing: Proto, wanted: Proto) -> Iterator[str]:
+    for setting in ("enable_message_ordering", "enable_exactly_once_delivery"):
+        if getattr(wanted, setting) and not getattr(existing, setting):
+            yield f"{existing.name} exists without {setting}, and is used as it is. Replace it to get that."
+    theirs, ours = (each.dead_letter_policy.dead_letter_topic for each in (existing, wanted))
+    if theirs and theirs != ours:
+        yield (
+            f"{existing.name} has the dead-letter topic {theirs}, but this group parks what it gives up in {ours}. "
+            f"To leave that to the subscription's own policy, subscribe with group={existing.name!r}."
+        )
+
+
+def _dead_topics_of(subscription: Proto) -> set[str]:
+    """A group that someone else made may have no policy or another, and yet have had events parked."""
     _, project, _, name = subscription.name.split("/")
-    return subscription.dead_letter_policy.dead_letter_topic or Names(project).topic(f"{name}.dead")
+    return {subscription.dead_letter_policy.dead_letter_topic, Names(project).topic(f"{name}.dead")} - {""}
 
 
-def _check_topic(subscription: Message, topic_path: str) -> None:
+def _check_topic(subscription: Proto, topic_path: str) -> None:
     if subscription.topic == DELETED_TOPIC:
         raise ConfigurationError(
             f"{subscription.name} belongs to a deleted topic ({DELETED_TOPIC}), so it gets nothing from {topic_path}. "
             "Read what it still holds with create=False, then delete it."
         )
     if subscription.topic != topic_path:
+        if (project := topic_path.split("/")[1]).isdecimal():
+            raise ConfigurationError(f"{topic_path} has a project number. {about_project_number(project)}")
         raise ConfigurationError(
             f"{subscription.name} exists on {subscription.topic}, not on {topic_path}. Rename the topic or the group."
         )

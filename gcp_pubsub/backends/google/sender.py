@@ -4,13 +4,19 @@ import asyncio
 import zlib
 from functools import lru_cache
 
+from grpc import StatusCode
+
 from ...callback import logger
 from ...delivery.publisher import Publisher
 from ...errors import NotFoundError, UnavailableError
-from . import messages, protos
+from . import messages, protos, status
 from .connection import Connection
 from .names import Names, bounded
+from .protos import Proto
 from .resources import Resources
+
+ATTEMPT_TIMEOUTS = (5.0, 20.0, 60.0)
+"""The seconds for a Publish that gets no answer, and for its next attempts, in case it is only slow."""
 
 Attributes = dict[str, str] | None
 _ATTRIBUTE_BYTES = 1300
@@ -63,15 +69,29 @@ class Sender:
             if attributes:
                 message.attributes.update(attributes)
         try:
-            await self._connection.send(protos.PUBLISH, request, None)
+            if path in self._connection.deleted:  # Google would take the publish, and drop it
+                await self._connection.call(protos.GET_TOPIC, topic=path)
+                self._connection.deleted.discard(path)
+            await self._publish(request)
         except NotFoundError as error:
-            if not (may_create and self._resources.may_create(path)):
+            if may_create and self._resources.may_create(path):
+                await self._create(path)
+            elif path not in self._connection.made:
                 raise
-            await self._create(path)
             raise UnavailableError(f"{path} has been created, but Google does not know it yet.") from error
 
+    async def _publish(self, request: Proto) -> None:
+        for timeout in ATTEMPT_TIMEOUTS:
+            try:
+                await self._connection.send(protos.PUBLISH, request, timeout)
+                return
+            except UnavailableError as error:
+                if timeout == ATTEMPT_TIMEOUTS[-1] or status.code_of(error) is not StatusCode.DEADLINE_EXCEEDED:
+                    raise
+
     async def _create(self, path: str) -> None:
-        if not await self._resources.restore_topic(path) and not self._warned:
+        known = path in self._connection.made
+        if not (await self._resources.restore_topic(path) or known or self._warned):
             self._warned = True
             logger.warning(
                 "A publish had to create %s, so it reaches no one. Call init(topic, group) first to keep early events.",

@@ -12,7 +12,7 @@ from ...event import Event
 from . import messages
 from .connection import Connection
 from .names import bounded
-from .protos import Message
+from .protos import Proto
 from .resources import Resources
 from .sources import Private
 from .stream import PullStream
@@ -84,9 +84,9 @@ class SharedPrefix:
 
     # The stream's Listener
 
-    async def receive(self, response: Message) -> None:
+    async def receive(self, response: Proto) -> None:
         assert self._stream is not None
-        by_topic: defaultdict[str, list[tuple[Message, int, None]]] = defaultdict(list)
+        by_topic: defaultdict[str, list[tuple[Proto, int, None]]] = defaultdict(list)
         ack_ids = []
         for received in response.received_messages:
             ack_ids.append(received.ack_id)
@@ -121,7 +121,7 @@ class SharedPrefix:
             self._gone()
             self._connection.runtime.spawn(self.close())
 
-    def _mastras_topic(self, message: Message) -> str:
+    def _mastras_topic(self, message: Proto) -> str:
         try:
             return bounded(f"{self._prefix}.{_run_id_of(message.data)}")
         except InvalidEventError:

@@ -6,10 +6,11 @@ from typing import Protocol
 from ...callback import logger
 from ...delivery.seam import Delivery, Inbox
 from ...errors import AccessError, NotFoundError, PubSubError
+from . import status
 from .connection import Connection
 from .dead_letters import DeadLetters
-from .protos import Message
-from .resources import LABEL, Resources
+from .protos import Proto
+from .resources import DELETED_TOPIC, LABEL, Resources
 
 
 class Audience(Protocol):
@@ -25,6 +26,8 @@ class Source(ABC):
         self.path = ""
         self.topic_path = ""
         self.deleted = False
+        self.seen = False
+        """Whether the subscription is known to have existed, which with `create=False` only a stream can show."""
         self.ours = False
         """Whether this library is known to have made the subscription."""
         self._connection = connection
@@ -32,11 +35,12 @@ class Source(ABC):
         self._topic = topic
         self._audience = audience
 
-    async def provide(self) -> Message | None:
+    async def provide(self) -> Proto | None:
         """Set `path`, and make the subscription if that is allowed. Return it, if it was looked at."""
         self.topic_path = (await self._connection.open()).topic(self._topic)
         subscription = await self._provide()
         self.ours = subscription is not None and LABEL in subscription.labels
+        self.seen = self.seen or subscription is not None
         self._resources.readers.add(self)
         return subscription
 
@@ -53,6 +57,16 @@ class Source(ABC):
         except AccessError:
             return False
 
+    async def orphaned(self) -> NotFoundError | None:
+        """Look whether the topic has been deleted, which no stream is told. Raise if that cannot be found out."""
+        found = await self._resources.find(self.path)
+        if found is None or found.topic != DELETED_TOPIC:
+            return None
+        return NotFoundError(
+            f"The topic {self.topic_path} was deleted, so {self.path} gets nothing new, even from a new topic of that "
+            "name. Delete the subscription once it is empty, and subscribe again."
+        )
+
     def end(self, error: PubSubError, *, deleted: bool = False) -> None:
         self.deleted = self.deleted or deleted
         self._audience.end(error, deleted=deleted)
@@ -61,7 +75,7 @@ class Source(ABC):
         self._resources.readers.discard(self)
 
     @abstractmethod
-    async def _provide(self) -> Message | None: ...
+    async def _provide(self) -> Proto | None: ...
 
 
 class Group(Source):
@@ -71,8 +85,6 @@ class Group(Source):
 
     def __init__(self, connection: Connection, resources: Resources, inbox: Inbox, dead: DeadLetters) -> None:
         super().__init__(connection, resources, inbox.topic, inbox)
-        self.seen = False
-        """Whether a stream has shown that the subscription exists, which with `create=False` nothing else can."""
         self._inbox = inbox
         self._dead = dead
 
@@ -90,7 +102,7 @@ class Group(Source):
             )
         return False
 
-    async def _provide(self) -> Message | None:
+    async def _provide(self) -> Proto | None:
         assert self._inbox.group is not None
         paths = self._connection.names.group(self._topic, self._inbox.group)
         self.path = paths.subscription
@@ -111,7 +123,7 @@ class Private(Source):
             await self._resources.delete_subscription(self.path)
             self._may_exist = False
 
-    async def _provide(self) -> Message:
+    async def _provide(self) -> Proto:
         self.path = self.path or self._connection.names.private(self._topic)
         self._may_exist = True  # even if the answer is lost
         try:
@@ -121,7 +133,10 @@ class Private(Source):
             raise
         except AccessError as error:
             self._may_exist = False
+            if not status.lacks_grant(error):
+                raise
             raise AccessError(
                 f"Subscribing to {self.topic_path} without a group creates a private subscription, which was refused. "
-                "Check the credentials, and grant roles/pubsub.editor on the project, or use a group."
-            ) from error
+                "Check the credentials, and grant roles/pubsub.editor on the project, or use a group. "
+                f"{status.GRANT_DELAY}"
+            ) from error.__cause__

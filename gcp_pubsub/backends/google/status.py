@@ -5,7 +5,7 @@ from grpc import StatusCode
 from grpc.aio import AioRpcError
 
 from ...errors import AccessError, NotFoundError, PubSubError, UnavailableError
-from .protos import Method
+from .protos import Method, Proto
 
 PASSING = {
     StatusCode.ABORTED,
@@ -23,37 +23,91 @@ LOGIN = (
 )
 
 
+GRANT_DELAY = "A new grant can take 7 minutes to hold."
+
+MAX_DETAIL = 10_000
+"""The most characters of Google's own text that an error keeps."""
+
+_REMEDIES = {
+    "SERVICE_DISABLED": "Run `gcloud services enable pubsub.googleapis.com` in the project that Google names.",
+    "BILLING_DISABLED": "Enable billing for the project that Google names.",
+    "CONSUMER_INVALID": "Check the project's id, and that the project has not been deleted.",
+    "RESOURCE_PROJECT_INVALID": "Check the project's id, and that the project has not been deleted.",
+    "USER_PROJECT_DENIED": "Grant roles/serviceusage.serviceUsageConsumer on the quota project, or choose another.",
+    "ACCESS_TOKEN_SCOPE_INSUFFICIENT": "Give the credentials, or the VM, the cloud-platform or pubsub access scope.",
+    "SECURITY_POLICY_VIOLATED": "Ask whoever runs the VPC Service Controls perimeter to let this caller in.",
+}
+"""By the reason in a refusal's ErrorInfo. No Pub/Sub role mends any of these."""
+
+_FOR_WANT_OF_A_ROLE = ("", "IAM_PERMISSION_DENIED")
+
+_TELLTALES = {
+    "has not been used in project": "SERVICE_DISABLED",
+    "insufficient authentication scopes": "ACCESS_TOKEN_SCOPE_INSUFFICIENT",
+    "vpcServiceControlsUniqueIdentifier": "SECURITY_POLICY_VIOLATED",
+}
+"""What gives the reason away in a refusal that has no ErrorInfo."""
+
+
 class AlreadyExistsError(PubSubError):
     """A create found its resource there."""
 
 
 def translate(error: AioRpcError, method: Method, resource: str, endpoint: str) -> PubSubError:
-    code = error.code()
-    detail = " ".join((error.details() or "").split())[:300].rstrip(".")
-    what = f"{method.name} on {resource} failed with {code.name}" + (f" ({detail})." if detail else ".")
-    translated: PubSubError
+    """Return an error of two parts: what Google said, with its reason in brackets, and then the remedy."""
+    detail = " ".join((error.details() or "").split())[:MAX_DETAIL].rstrip(".")
+    reason = _reason(error)
+    said = f" ({detail})" if detail else ""
+    what = f"{method.name} on {resource} failed with {error.code().name}{f' [{reason}]' if reason else ''}{said}."
+    kind, remedy = _judge(error.code(), detail, method, endpoint)
+    if reason in _REMEDIES:
+        remedy = _REMEDIES[reason]
+    elif error.code() is StatusCode.PERMISSION_DENIED and reason not in _FOR_WANT_OF_A_ROLE:
+        remedy = ""  # Google's text is a better guide than a guess
+    translated = kind(f"{what} {remedy}".strip())
+    translated.__cause__ = error
+    error.remedy = remedy  # type: ignore[attr-defined]  # copies of our error keep only its text and cause
+    return translated
+
+
+def _judge(code: StatusCode, detail: str, method: Method, endpoint: str) -> tuple[type[PubSubError], str]:
     if code is StatusCode.NOT_FOUND:
-        translated = NotFoundError(f"{what} Check the project and name, or create it with init() or Terraform.")
-    elif code is StatusCode.ALREADY_EXISTS:
-        translated = AlreadyExistsError(what)
-    elif code is StatusCode.PERMISSION_DENIED:
+        return NotFoundError, "Check the project and name, or create it with init() or Terraform."
+    if code is StatusCode.ALREADY_EXISTS:
+        return AlreadyExistsError, ""
+    if code is StatusCode.PERMISSION_DENIED:
         provisions = method.name.startswith("Create") or method.name == "GetSubscription"
         otherwise = ", or provision groups with Terraform and pass create=False" if provisions else ""
-        translated = AccessError(f"{what} Grant roles/pubsub.{method.role}{otherwise}.")
-    elif code is StatusCode.UNAUTHENTICATED or _is_revoked_login(detail):
-        translated = AccessError(f"{what} {LOGIN}")
-    elif code is StatusCode.RESOURCE_EXHAUSTED:
-        translated = UnavailableError(
-            f"{what} Check the project's quotas; shared_prefixes spares topics and admin calls."
-        )
-    elif code is StatusCode.FAILED_PRECONDITION:
-        translated = PubSubError(f"{what} Check that it is not detached, of another delivery type, or missing its key.")
-    elif code in PASSING:
-        translated = UnavailableError(f"{what} Check that {endpoint} is up and can be reached.")
-    else:
-        translated = PubSubError(what)
-    translated.__cause__ = error
-    return translated
+        return AccessError, f"Grant roles/pubsub.{method.role}{otherwise}. {GRANT_DELAY}"
+    if code is StatusCode.UNAUTHENTICATED or _is_revoked_login(detail):
+        return AccessError, LOGIN
+    if code is StatusCode.RESOURCE_EXHAUSTED:
+        return UnavailableError, "Check the project's quotas; shared_prefixes spares topics and admin calls."
+    if code is StatusCode.FAILED_PRECONDITION:
+        return PubSubError, "Check that it is not detached, of another delivery type, or missing its key."
+    if code in PASSING:
+        return UnavailableError, f"Check that {endpoint} is up and can be reached."
+    return PubSubError, ""
+
+
+def reason_of(error: PubSubError) -> str:
+    """Return Google's word for why it refused, such as SERVICE_DISABLED, or nothing."""
+    return _reason(error.__cause__) if isinstance(error.__cause__, AioRpcError) else ""
+
+
+def remedy_of(error: PubSubError) -> str:
+    """Return the remedy that a translated error ends with, or nothing."""
+    return getattr(error.__cause__, "remedy", "")
+
+
+def lacks_grant(error: PubSubError) -> bool:
+    """Whether a call was denied for want of a role, and not for a reason with a remedy of its own."""
+    return isinstance(error, AccessError) and reason_of(error) in _FOR_WANT_OF_A_ROLE
+
+
+def is_surely_missing(error: PubSubError) -> bool:
+    """Whether a NOT_FOUND is in the words of the official emulator, which is never late to know a resource."""
+    return "Subscription does not exist" in str(error)
 
 
 def code_of(error: PubSubError) -> StatusCode | None:
@@ -67,14 +121,21 @@ def is_masked(error: PubSubError) -> bool:
 
 def results_by_ack_id(error: PubSubError) -> dict[str, str]:
     """Return what an exactly-once subscription said of each ack id that it refused."""
-    results: dict[str, str] = {}
-    if isinstance(error.__cause__, AioRpcError):
-        trailer = (error.__cause__.trailing_metadata() or {}).get("grpc-status-details-bin")
-        for detail in status_pb2.Status.FromString(trailer or b"").details:
-            info = error_details_pb2.ErrorInfo()
-            if detail.Unpack(info):
-                results |= info.metadata
-    return {ack_id: result for ack_id, result in results.items() if result.startswith(("PERMANENT_", "TRANSIENT_"))}
+    infos = _infos(error.__cause__) if isinstance(error.__cause__, AioRpcError) else []
+    results = (pair for info in infos for pair in info.metadata.items())
+    return {ack_id: result for ack_id, result in results if result.startswith(("PERMANENT_", "TRANSIENT_"))}
+
+
+def _reason(error: AioRpcError) -> str:
+    stated = (info.reason for info in _infos(error) if info.reason)
+    told = (reason for telltale, reason in _TELLTALES.items() if telltale in (error.details() or ""))
+    return next(stated, "") or next(told, "")
+
+
+def _infos(error: AioRpcError) -> list[Proto]:
+    trailer = (error.trailing_metadata() or {}).get("grpc-status-details-bin")
+    details = status_pb2.Status.FromString(trailer or b"").details
+    return [info for detail in details if detail.Unpack(info := error_details_pb2.ErrorInfo())]
 
 
 def _is_revoked_login(detail: str) -> bool:

@@ -5,25 +5,28 @@ import time
 import uuid
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import anyio
 from grpc import StatusCode, aio
 
 from ...delivery.runtime import Signal, as_pubsub_error, backoff
 from ...errors import NotFoundError, PubSubError, UnavailableError
-from . import protos, receipts, status
+from . import protos, receipts, recent, status
 from .connection import Connection
-from .protos import Message
+from .protos import Proto
 from .resources import deletion_of
 from .sources import Source
 
 HEARTBEAT = 30.0
 """The seconds between pings. A server that has answered one and then misses one has a dead stream."""
 
-QUIET_START = 5.0
-EMULATOR_QUIET_START = 1.0
-"""A stream that has stayed open for this many seconds counts as accepted. The emulator never says so."""
+FIRST_LOOK = 30.0
+LAST_LOOK = 3600.0
+"""After this many seconds without a message the topic is looked for, and again each time that the silence doubles."""
+
+GRANT_PATIENCE = 600.0
+"""For how many seconds a running subscription that is denied keeps trying. A grant takes minutes to hold."""
 
 SLOW_REFUSAL = 15.0
 """For how many seconds a silent stream's NOT_FOUND may be the answer to its opening, from a server just started."""
@@ -38,7 +41,7 @@ _Request = protos.STREAMING_PULL.request
 
 
 class Listener(Protocol):
-    async def receive(self, response: Message) -> None: ...
+    async def receive(self, response: Proto) -> None: ...
 
     async def room(self) -> None: ...
 
@@ -63,7 +66,7 @@ class PullStream:
             max_outstanding_bytes=config.max_bytes,
             protocol_version=1,  # asks the server to answer pings
         )
-        self._requests: asyncio.Queue[Message | None] = asyncio.Queue()
+        self._requests: asyncio.Queue[Proto | None] = asyncio.Queue()
         self._acks: deque[str] = deque(maxlen=config.max_messages)
         self._changed = Signal()
         self._pause: anyio.CancelScope | None = None
@@ -73,6 +76,11 @@ class PullStream:
         self._heard = False
         self._opened_at = self._heard_at = 0.0
         """By the wall clock, which goes on while a process is suspended."""
+        self._watchdog = anyio.CancelScope()
+        self._winding_up = False
+        self._denied_at: float | None = None
+        self._message_at = self._runtime.loop.time()
+        self._orphaned: PubSubError | None = None
         self._stopping = False
         self._ended = False
         self._problem: PubSubError | None = None
@@ -95,9 +103,7 @@ class PullStream:
     async def stop(self, *, gently: bool) -> None:
         """Close the stream. `gently`, what is already on its way is still received."""
         self._stopping = True
-        self._requests.put_nowait(None)
-        if self._pause is not None:
-            self._pause.cancel()
+        self._wind_up()
         try:
             if gently:
                 await asyncio.wait([self._task], timeout=HALF_CLOSE)
@@ -105,15 +111,42 @@ class PullStream:
             self._task.cancel()
         await asyncio.wait([self._task])
 
+    def _wind_up(self) -> None:
+        """Half-close the stream, and read what is on its way. Unless stopping, the next one opens at once."""
+        self._winding_up = True
+        self._requests.put_nowait(None)
+        self._watchdog.deadline = self._runtime.loop.time() + HALF_CLOSE
+        if self._pause is not None:
+            self._pause.cancel()
+
     async def _run(self) -> None:
+        looks = self._connection.config.create or self._source.private
+        lookout = self._runtime.spawn(self._look_out()) if looks else None
         try:
             await self._keep_open()
         except Exception as error:
             if not self._stopping:
                 self._source.end(as_pubsub_error(error, f"Pulling {self._path}"))
         finally:
+            if lookout is not None:
+                lookout.cancel()
             self._ended = True
             self._changed.notify()
+
+    async def _look_out(self) -> None:
+        """Notice a deleted topic. The stream stays open, since the subscription may still hold events."""
+        now = self._runtime.loop.time
+        while self._orphaned is None:
+            last = self._message_at
+            await asyncio.sleep(max(last + FIRST_LOOK - now(), min(now() - last, LAST_LOOK)))
+            if self._message_at == last and self._accepted:
+                try:
+                    self._orphaned = await self._source.orphaned()
+                except UnavailableError:
+                    continue
+                except PubSubError:
+                    return  # the subscriber role cannot look
+        self._listener.trouble(self._orphaned)
 
     async def _keep_open(self) -> None:
         pauses = backoff(0.05, 5.0)
@@ -121,19 +154,22 @@ class PullStream:
         masked = 0
         while not self._stopping:
             problem = await self._pull()
+            if self._winding_up:
+                continue
             was_accepted, self._accepted = self._accepted, False
-            if self._stopping:
-                return
             age = time.time() - self._opened_at
             if self._heard_at >= self._opened_at or (was_accepted and age > SLOW_REFUSAL):
                 outage = False
             masked = masked + 1 if status.is_masked(problem) else 0
             if isinstance(problem, NotFoundError):
                 self._acks.clear()
-                if not await self._restore(after_outage=outage):
-                    self._source.end(deletion_of(self._path), deleted=True)
-                    return
-                outage = False
+                if outage or not self._is_late(problem):
+                    if not await self._restore(after_outage=outage):
+                        self._source.end(deletion_of(self._path), deleted=True)
+                        return
+                    outage = False
+            elif self._awaits_grant(problem):
+                self._listener.trouble(problem)
             elif not (isinstance(problem, UnavailableError) or (was_accepted and _token_expired(problem))):
                 raise problem
             elif not 0 < masked <= MASKED_ENDS:
@@ -145,17 +181,33 @@ class PullStream:
                 pauses = backoff(0.05 if age > 1 else 0.25, 5.0)  # a server that drops every stream is not hammered
             await self._interruptibly(asyncio.sleep(next(pauses)))
 
+    def _is_late(self, error: NotFoundError) -> bool:
+        """Whether the subscription is so new that the server which refused the stream may not know it yet."""
+        if self._source.deleted or self._heard_at >= self._opened_at or status.is_surely_missing(error):
+            return False
+        return self._connection.made.age(self._path) < (recent.LATE_KNOWN if self._heard_at else recent.SETTLING)
+
+    def _awaits_grant(self, error: PubSubError) -> bool:
+        """A first call raises at once, but a subscription that has begun waits for a while."""
+        if not self._source.seen or status.code_of(error) is not StatusCode.PERMISSION_DENIED:
+            return False
+        self._denied_at = self._denied_at or self._runtime.loop.time()
+        return self._runtime.loop.time() < self._denied_at + GRANT_PATIENCE
+
     def _is_outage(self, was_accepted: bool) -> bool:
         """Whether a subscription that is missing next may have been lost, rather than cleared."""
         routine = was_accepted and time.time() - self._heard_at < 2 * HEARTBEAT
-        return not routine or self._connection.config.emulator is not None
+        return not routine or self._connection.config.quirks.forgets
 
     async def _restore(self, *, after_outage: bool) -> bool:
         while True:
             try:
                 return await self._source.restore(after_outage=after_outage)
-            except UnavailableError as error:  # after many tries
+            except PubSubError as error:
+                if not (isinstance(error, UnavailableError) or self._awaits_grant(error)):
+                    raise
                 self._listener.trouble(error)
+                await asyncio.sleep(1)
 
     async def _pull(self) -> PubSubError:
         """Read one stream, and return why it ended."""
@@ -163,54 +215,59 @@ class PullStream:
         requests.put_nowait(self._opening)
         requests.put_nowait(_Request())
         self._write_acks(list(self._acks))
-        quiet = EMULATOR_QUIET_START if self._connection.config.emulator else QUIET_START
         self._opened_at = time.time()
+        self._winding_up = False
         try:
-            with (
-                anyio.CancelScope() as watchdog,
-                self._connection.streaming_pull(self._path, _until_none(requests)) as call,
-            ):
-                await call.wait_for_connection()
-                self._timer = self._runtime.loop.call_later(quiet, self._beat, watchdog, True)
-                while (response := await call.read()) is not aio.EOF:
-                    await self._receive(response)
-                    del response  # or an idle stream would keep its last messages alive
-                    if not self._stopping:
-                        await self._interruptibly(self._listener.room())
+            with anyio.CancelScope() as self._watchdog:
+                channels = self._connection.channels
+                async with channels.streaming_pull(self._path, _until_none(requests), self._wind_up) as call:
+                    await self._read(call)
         except PubSubError as error:
             return error
         finally:
             requests.put_nowait(None)
             if self._timer is not None:
                 self._timer.cancel()
-        return UnavailableError(f"The stream of {self._path} {'went silent' if watchdog.cancel_called else 'ended'}.")
+        how = "went silent" if self._watchdog.cancel_called else "ended"
+        return UnavailableError(f"The stream of {self._path} {how}.")
+
+    async def _read(self, call: Any) -> None:
+        await call.wait_for_connection()
+        self._timer = self._runtime.loop.call_later(self._connection.config.quirks.quiet_start, self._beat, True)
+        while (response := await call.read()) is not aio.EOF:
+            await self._receive(response)
+            del response  # or an idle stream would keep its last messages alive
+            if not self._winding_up:
+                await self._interruptibly(self._listener.room())
 
     def _write_acks(self, ack_ids: Sequence[str]) -> None:
         for chunk in receipts.chunks(ack_ids):
             self._requests.put_nowait(_Request(ack_ids=chunk))
 
-    async def _receive(self, response: Message) -> None:
+    async def _receive(self, response: Proto) -> None:
         self._heard, self._heard_at = True, time.time()
-        if not response.received_messages:
+        if response.received_messages:
+            self._message_at = self._runtime.loop.time()
+        else:
             self._answers_pings = True
         self._accept()
         await self._listener.receive(response)
 
     def _accept(self) -> None:
         if not self._accepted:
-            self._accepted = True
-            self._listener.trouble(None)
+            self._accepted, self._denied_at = True, None
+            self._listener.trouble(self._orphaned)
             self._changed.notify()
 
-    def _beat(self, watchdog: anyio.CancelScope, first: bool = False) -> None:
+    def _beat(self, first: bool = False) -> None:
         self._accept()
         if not first:
             if self._answers_pings and not self._heard and self._pause is None:
-                watchdog.cancel()
+                self._watchdog.cancel()
                 return
             self._heard = False
             self._requests.put_nowait(_Request())
-        self._timer = self._runtime.loop.call_later(HEARTBEAT, self._beat, watchdog)
+        self._timer = self._runtime.loop.call_later(HEARTBEAT, self._beat)
 
     async def _interruptibly(self, pause: Awaitable[None]) -> None:
         with anyio.CancelScope() as self._pause:
@@ -218,7 +275,7 @@ class PullStream:
         self._pause = None
 
 
-async def _until_none(requests: "asyncio.Queue[Message | None]") -> AsyncIterator[Message]:
+async def _until_none(requests: "asyncio.Queue[Proto | None]") -> AsyncIterator[Proto]:
     while (request := await requests.get()) is not None:
         yield request
 

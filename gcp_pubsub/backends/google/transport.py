@@ -8,6 +8,7 @@ from ...errors import AccessError, ConfigurationError
 from ...event import Event
 from ...options import RetryPolicy
 from ...reports import DeadLetter
+from . import status
 from .config import Config
 from .connection import Connection
 from .dead_letters import DeadLetters
@@ -66,6 +67,8 @@ class GoogleTransport(Transport):
         try:
             await self.resources.remove(path, everything=False)
         except AccessError as error:
+            if not status.lacks_grant(error):
+                raise
             await self.resources.remove_own(path)
             raise AccessError(
                 f"Clearing {path} lists and deletes its subscriptions, which was refused, so only this process's "
@@ -77,7 +80,13 @@ class GoogleTransport(Transport):
             raise ConfigurationError(
                 f"Topic {topic!r} shares the GCP topic {prefix!r} with others. Use clear_topic, or destroy the prefix."
             )
-        await self.resources.remove((await self.connection.open()).topic(topic), everything=True)
+        names = await self.connection.open()
+        if not names.owns(path := names.topic(topic)):
+            raise ConfigurationError(
+                f"{path} is not in this bus's project, {names.project!r}, so it is not destroyed. "
+                "clear_topic removes your own subscriptions to it."
+            )
+        await self.resources.remove(path, everything=True)
 
     async def dead_letters(self, topic: str, group: str, limit: int) -> list[DeadLetter]:
         return await self._dead(topic, group).peek(limit)

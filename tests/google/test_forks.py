@@ -1,0 +1,64 @@
+"""Hanging up for a fork, in a process of its own."""
+
+import json
+import subprocess
+import sys
+
+from .support import GROUP, provision
+
+PROGRAM = """
+import asyncio, json, os, signal, sys, warnings
+from gcp_pubsub import GoogleCloudPubSub, PubSubError, forks
+
+warnings.simplefilter("ignore")
+kept, seen = [], []
+
+def make_bus():
+    return GoogleCloudPubSub("p", emulator_host=sys.argv[1], create=False, on_error=print)
+
+async def publish(bus, data, topic="jobs"):
+    await bus.publish(topic, {"type": "step", "run_id": "run", "data": data})
+
+async def child():
+    async with make_bus() as bus:
+        await publish(bus, "child")
+
+def fork():
+    if not (pid := os.fork()):
+        signal.alarm(20)
+        asyncio.run(child())
+        os._exit(0)
+    assert os.waitpid(pid, 0)[1] == 0
+
+async def main():
+    async with make_bus() as closed:
+        await publish(closed, "closed")
+    async with make_bus() as bus:
+        await bus.subscribe("jobs", lambda event: seen.append(event.data), group="workers")
+        for call in (publish(bus, 0, "missing"), bus.subscribe("missing", print, group="workers")):
+            try:
+                await call
+            except PubSubError as error:
+                kept.append(error)  # with its traceback
+        stalled = asyncio.create_task(publish(bus, "stalled"))
+        await asyncio.sleep(0.05)
+        await forks.hang_up()
+        await asyncio.to_thread(fork)
+        forks.dial_again()
+        await stalled
+        await publish(bus, "parent")
+        while len(seen) < 4:
+            await asyncio.sleep(0.01)
+    print(json.dumps(seen))
+
+asyncio.run(main())
+"""
+
+
+def test_a_child_and_its_parent_both_go_on_after_a_hang_up(service):
+    provision(service)
+    service.faults.ignore("Publish", when=lambda call: b"stalled" in call.request.messages[0].data)
+    done = subprocess.run([sys.executable, "-c", PROGRAM, service.host], capture_output=True, text=True, timeout=60)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout) == ["closed", "child", "stalled", "parent"]
+    assert service.stats(GROUP).delivered == 4
