@@ -67,12 +67,12 @@ class InMemoryLeases:
     def __init__(self) -> None:
         self._held: dict[str, tuple[str, float]] = {}
         self._sweep_at = 64
-        self._lock = threading.Lock()
+        self._lease_lock = threading.Lock()
 
     async def acquire_lease(self, key: str, owner: str, ttl: float) -> LeaseResult:
         check_lease(key, owner)
         check_seconds("ttl", ttl)
-        with self._lock:
+        with self._lease_lock:
             if (holder := self._holder(key)) not in (None, owner):
                 return LeaseResult(False, holder)
             self._grant(key, owner, ttl)
@@ -84,7 +84,7 @@ class InMemoryLeases:
 
     async def release_lease(self, key: str, owner: str) -> None:
         check_lease(key, owner)
-        with self._lock:
+        with self._lease_lock:
             if self._holder(key) == owner:
                 del self._held[key]
 
@@ -94,7 +94,7 @@ class InMemoryLeases:
     async def transfer_lease(self, key: str, from_owner: str, to_owner: str, ttl: float) -> bool:
         check_lease(key, from_owner, to_owner)
         check_seconds("ttl", ttl)
-        with self._lock:
+        with self._lease_lock:
             if self._holder(key) != from_owner:
                 return False
             self._grant(key, to_owner, ttl)

@@ -33,7 +33,7 @@ class EventCodec(Codec):
         event = read(message.body, message.attempt)
         if not event.id or event.created_at is UNDATED:
             event = stamp(event, id_of(message), message.published_at)
-        if message.index is not None:
+        if message.index is not None and event.index is None:  # the caching wrapper's number outranks the broker's
             event = replace(event, index=message.index)
         if message.attributes:
             event = replace(event, attributes=public(message.attributes))

@@ -18,7 +18,7 @@ class Page(NamedTuple):
     end: int = 0
     """The index that the next entry will get."""
     entries: Sequence[bytes] = ()
-    """Consecutive entries from the offset that was asked for, or from `start` if that is higher."""
+    """Consecutive entries from the offset that was asked for, or from `start` if that is higher. A hole is empty."""
 
 
 @runtime_checkable
@@ -40,3 +40,23 @@ class ServerCache(Protocol):
 
     async def aclose(self) -> None:
         """Free connections, and keep the logs. Another bus may share the cache, so a later call connects again."""
+
+
+@runtime_checkable
+class DeduplicatingCache(Protocol):
+    """A cache that knows a repeat, whichever process publishes it. Without it, each process knows only its own."""
+
+    async def append_once(self, key: str, entries: Sequence[bytes], marks: Sequence[bytes], token: str) -> Sequence[int]:
+        """Like `append`, and return each entry's index.
+
+        An entry with the mark of a recent one that is still stored, or of an earlier one in this call, is not stored,
+        and gets that one's index.
+        """
+
+
+@runtime_checkable
+class TrimmableCache(Protocol):
+    """A cache that `trim_topic` works on."""
+
+    async def remove(self, key: str, epoch: str, indices: Sequence[int]) -> None:
+        """Turn these entries into holes, if the log still has that epoch. Its `start` and `end` stay."""

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from time import monotonic
 
+from ..leases import InMemoryLeases
 from ..options import check_count, check_seconds
 from .cache import Page
+from .recent import RecentEntries
 
 COUNTERS = 100_000
 """How many topics keep their counter after their events are gone."""
@@ -24,8 +26,8 @@ class _Log:
         return self.end - len(self.entries)
 
 
-class InMemoryServerCache:
-    """A cache for one process.
+class InMemoryServerCache(InMemoryLeases):
+    """A cache for one process, with leases.
 
     A topic keeps its newest `max_events` events until `ttl` seconds after its last publish. Past `max_topics`, or
     `max_bytes` of JSON in all, the topics that have been quiet for longest lose theirs first.
@@ -43,11 +45,13 @@ class InMemoryServerCache:
         check_count("max_topics", max_topics)
         check_count("max_events", max_events)
         check_count("max_bytes", max_bytes)
+        super().__init__()
         self._ttl = ttl
         self._max_topics = max_topics
         self._max_events = max_events
         self._max_bytes = max_bytes
         self._bytes = 0
+        self._recent = RecentEntries()
         # Both have the topic that has been quiet for longest first.
         self._logs: OrderedDict[str, _Log] = OrderedDict()
         self._emptied: OrderedDict[str, _Log] = OrderedDict()
@@ -71,6 +75,16 @@ class InMemoryServerCache:
             else:
                 self._empty_quietest()
         return first
+
+    async def append_once(self, key: str, entries: Sequence[bytes], marks: Sequence[bytes], token: str) -> list[int]:
+        return await self._recent.append_once(self, key, entries, marks, token)
+
+    async def remove(self, key: str, epoch: str, indices: Sequence[int]) -> None:
+        log = self._logs.get(key)
+        if log is not None and log.epoch == epoch:
+            for index in log.entries.keys() & indices:
+                self._bytes -= len(log.entries[index])
+                log.entries[index] = b""
 
     async def read(self, key: str, offset: int, limit: int) -> Page:
         self._expire()

@@ -1,0 +1,27 @@
+"""An event as a cache holds it: its JSON, with its attributes under a last key if it has any."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+
+import msgspec
+
+from ..attributes import OWN_PREFIX
+from ..transport import Message
+
+_ATTRIBUTES = f',"{OWN_PREFIX}attributes":'.encode()
+_decode_attributes = msgspec.json.Decoder(dict[str, str]).decode
+
+
+def pack(body: bytes, attributes: Mapping[str, str]) -> bytes:
+    if not attributes:
+        return body
+    return b"".join((memoryview(body)[:-1], _ATTRIBUTES, msgspec.json.encode(dict(attributes)), b"}"))
+
+
+def unpack(entry: bytes, epoch: str, index: int) -> Message:
+    attributes = {}
+    if entry.endswith(b'"}}') and (at := entry.rfind(_ATTRIBUTES)) > 0:
+        with suppress(ValueError, msgspec.DecodeError):  # the key was inside the event's data
+            attributes = _decode_attributes(entry[at + len(_ATTRIBUTES) : -1])
+            entry = entry[:at] + b"}"
+    return Message(entry, attributes=attributes, index=index, serial=(epoch, index))
