@@ -1,26 +1,194 @@
-"""Blocking callbacks, off the loop."""
+"""Blocking functions, off the loop."""
 
+import _queue
 import asyncio
 import contextlib
 import contextvars
 import inspect
+import os
+import queue
 import threading
+import weakref
+from collections import deque
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
-from dataclasses import dataclass
+from concurrent.futures import Executor
+from dataclasses import dataclass, field
 from functools import partial
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from .callback import SETTLED, Callback, Settle, Shape, finish, name_of
 from .errors import ConfigurationError
 from .event import Event
+from .options import check_type
 
 T = TypeVar("T")
 
+IDLE = 60.0
+"""A pool's thread ends after this many seconds without work."""
+
+
+class Mailbox:
+    """Has a loop call functions for other threads, in order, and wakes it once for all that come together.
+
+    It is not for the main thread, where a signal could come between taking on the waking and doing it.
+    """
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop = loop
+        self._letters: deque[tuple[Callable[..., object], tuple[object, ...]]] = deque()
+        self._context = contextvars.Context()
+        self._rung = False
+
+    def post(self, function: Callable[..., object], *arguments: object) -> None:
+        """`function` must not raise. On a closed loop it is never called."""
+        self._letters.append((function, arguments))
+        if not self._rung:
+            self._rung = True
+            with contextlib.suppress(RuntimeError):
+                self.loop.call_soon_threadsafe(self._empty, context=self._context)
+
+    def _empty(self) -> None:
+        self._rung = False
+        for _ in range(len(self._letters)):
+            function, arguments = self._letters.popleft()
+            function(*arguments)
+
+
+class _Job(NamedTuple):
+    call: Callable[[], object]
+    context: contextvars.Context
+    mailbox: Mailbox
+    outcome: asyncio.Future[Any]
+    returned: Callable[[], object] | None
+
+
+class Pool:
+    """As many threads as there are calls at once, each reused. They never keep the process from exiting."""
+
+    def __init__(self, name: str) -> None:
+        self._name = f"gcp_pubsub {name}"
+        self._closed = False
+        self._reset()
+        _pools.add(self)
+
+    def run(self, call: Callable[[], T], returned: Callable[[], object] | None = None) -> asyncio.Future[T]:
+        """Start a call in a copy of this context. Cancelling the result leaves it to run on.
+
+        `returned` is called on the loop when the call is really over.
+        """
+        loop, mailbox = asyncio.get_running_loop(), self._mailbox
+        if mailbox is None or mailbox.loop is not loop:
+            mailbox = self._mailbox = Mailbox(loop)
+        if not self._claim():
+            thread = threading.Thread(target=contextvars.Context().run, args=[self._work], name=self._name, daemon=True)
+            thread.start()
+            self._threads.add(thread)
+        outcome = loop.create_future()
+        self._busy.append(None)
+        self._jobs.put(_Job(call, contextvars.copy_context(), mailbox, outcome, returned))
+        return outcome
+
+    def close(self) -> None:
+        """End the idle threads, and each of the others when its call returns."""
+        self._closed = True
+        while self._claim():
+            self._jobs.put(None)
+
+    def join(self) -> None:
+        """Wait for the threads of a closed pool to end, unless a call is still running."""
+        if not self._busy:
+            for thread in list(self._threads):
+                thread.join()
+
+    def _reset(self) -> None:
+        # gevent replaces the queue with one for greenlets, even where it leaves threads real.
+        kind = _queue.SimpleQueue if inspect.isbuiltin(threading.get_ident) else queue.SimpleQueue
+        self._jobs: queue.SimpleQueue[_Job | None] = kind()
+        self._idle: list[None] = []
+        """An item for each thread that no job is meant for. A list counts without a lock."""
+        self._busy: list[None] = []
+        """An item for each call that has not returned."""
+        self._threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+        self._mailbox: Mailbox | None = None
+
+    def _claim(self) -> bool:
+        try:
+            self._idle.pop()
+        except IndexError:
+            return False
+        return True
+
+    def _work(self) -> None:
+        while self._do_next():  # a call of its own, so that an idle thread holds on to nothing
+            if self._closed:
+                self.close()
+
+    def _do_next(self) -> bool:
+        try:
+            job = self._jobs.get(timeout=IDLE)
+        except queue.Empty:
+            return not self._claim()
+        if job is None:
+            return False
+        result, error = None, None
+        try:
+            result = job.context.run(_guarded, job.call)
+        except BaseException as raised:
+            error = raised
+        if self._busy:  # it is empty in a child that this very call has forked
+            self._busy.pop()
+        self._idle.append(None)  # before the loop hears of it, or the next call would start another thread
+        job.mailbox.post(_conclude, job, result, error)
+        return True
+
+
+_pools: weakref.WeakSet[Pool] = weakref.WeakSet()
+
+
+def _forget_threads() -> None:
+    for pool in _pools:
+        pool._reset()
+
+
+os.register_at_fork(after_in_child=_forget_threads)
+
+
+def _guarded(call: Callable[[], T]) -> T:
+    try:
+        return call()
+    except StopIteration as error:  # which no asyncio future can carry
+        raise RuntimeError("The callback raised StopIteration.") from error
+
+
+def _conclude(job: _Job, result: object, error: BaseException | None) -> None:
+    if job.returned is not None:
+        job.returned()
+    if job.outcome.cancelled():
+        if inspect.iscoroutine(result):
+            result.close()
+    elif error is None:
+        job.outcome.set_result(result)
+    else:
+        job.outcome.set_exception(error)
+
+
+async def run_in_thread(call: Callable[[], T]) -> T:
+    """Await a blocking call on a thread of its own. If cancelled, leave it to run on."""
+    pool = Pool("call")
+    pool.close()
+    try:
+        return await pool.run(call)
+    finally:
+        pool.join()
+
 
 @dataclass(frozen=True)
-class _InThread:
+class InThread:
+    """What `in_thread` returns."""
+
     function: Callback
+    executor: Executor | None = field(compare=False)
+    pool: Pool = field(compare=False)
 
     @property
     def __wrapped__(self) -> Callback:
@@ -28,35 +196,26 @@ class _InThread:
         return self.function
 
     async def __call__(self, event: Event, *verdicts: Settle, **named: Settle) -> None:
-        on_loop = partial(_on_loop, asyncio.get_running_loop())
-        keywords = {name: partial(on_loop, settle) for name, settle in named.items()}
-        call = partial(self.function, event, *[partial(on_loop, settle) for settle in verdicts], **keywords)
-        await finish(await run_in_thread(call))
+        loop = asyncio.get_running_loop()
+        call = bind(self.function, event, verdicts, named, partial(_on_loop, loop))
+        if self.executor is None:
+            await finish(await self.pool.run(call))
+        else:
+            await finish(await loop.run_in_executor(self.executor, contextvars.copy_context().run, _guarded, call))
 
 
-async def run_in_thread(call: Callable[[], T]) -> T:
-    """Await a blocking call. If cancelled, leave it to run on; it never keeps the process from exiting."""
-    outcome: Future[T] = Future()
-    outcome.set_running_or_notify_cancel()
-    # A thread of its own, not a pool's: `concurrency` is then the only limit, and none outlives its call.
-    thread = threading.Thread(target=contextvars.copy_context().run, args=(_run, call, outcome), daemon=True)
-    thread.start()
-    try:
-        return await asyncio.wrap_future(outcome)
-    finally:
-        if outcome.done():
-            thread.join()
-
-
-def _run(call: Callable[[], T], outcome: Future[T]) -> None:
-    try:
-        outcome.set_result(call())
-    except StopIteration as error:  # which no asyncio future can carry
-        failure = RuntimeError("The callback raised StopIteration.")
-        failure.__cause__ = error
-        outcome.set_exception(failure)
-    except BaseException as error:
-        outcome.set_exception(error)
+def bind(
+    function: Callback,
+    event: object,
+    verdicts: tuple[Settle, ...],
+    named: dict[str, Settle],
+    give: Callable[[Settle], object],
+) -> Callable[[], object]:
+    """Prepare a call for another thread, whose `ack` and `nack` go through `give`."""
+    if not (verdicts or named):
+        return partial(function, event)
+    keywords = {name: partial(give, settle) for name, settle in named.items()}
+    return partial(function, event, *[partial(give, settle) for settle in verdicts], **keywords)
 
 
 def _on_loop(loop: asyncio.AbstractEventLoop, settle: Settle) -> Awaitable[None]:
@@ -65,13 +224,19 @@ def _on_loop(loop: asyncio.AbstractEventLoop, settle: Settle) -> Awaitable[None]
     return SETTLED
 
 
-def in_thread(function: Callback) -> Callback:
-    """Return a callback that runs a blocking function in a thread, and equals another `in_thread(function)`.
+def in_thread(function: Callback, executor: Executor | None = None) -> Callback:
+    """Return a callback that runs a blocking function on reused threads, and equals another `in_thread(function)`.
 
-    `ack` and `nack` may be called from that thread. Python cannot stop a thread: at a `timeout` or the end of `aclose`
-    the event is returned while the function runs on, and its result is ignored.
+    There are as many threads as calls at once, unless an `executor` bounds them. `ack` and `nack` may be called from
+    them. Python cannot stop a thread: at a `timeout` or the end of `aclose` the event is returned while the function
+    runs on, and its result is ignored.
     """
     Shape.of(function)
+    check_type("executor", executor, Executor, optional=True)
     if inspect.iscoroutinefunction(function):
         raise ConfigurationError(f"in_thread is for blocking functions. Subscribe the async {name_of(function)} as is.")
-    return _InThread(function)
+    if any(kind.__name__ == "ProcessPoolExecutor" for kind in type(executor).__mro__):  # which is slow to import
+        raise ConfigurationError("in_thread takes an executor of threads. Use a process pool from inside the callback.")
+    callback = InThread(function, executor, Pool(name_of(function)))
+    weakref.finalize(callback, callback.pool.close)
+    return callback
