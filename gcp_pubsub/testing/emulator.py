@@ -14,6 +14,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Self
 
+from gcp_pubsub.emulator_host import VARIABLE, emulator_host
 from gcp_pubsub.errors import ConfigurationError
 from gcp_pubsub.testing.jar import EmulatorError, find_jar
 
@@ -67,19 +68,16 @@ class Emulator:
 
 
 def _external_host() -> str | None:
-    setting = os.environ.get("PUBSUB_EMULATOR_HOST", "").strip()
-    if not setting:
-        return None
-    address, _, port = setting.removeprefix("http://").rstrip("/").rpartition(":")
-    address = address.strip("[]")  # gcloud prints an IPv6 address without brackets
-    if not (address and port.isdecimal() and int(port) <= 65535):
-        raise EmulatorError(f"PUBSUB_EMULATOR_HOST is {setting!r}. Set it to address:port, such as localhost:8085.")
-    if not _answers(address, int(port)):
+    try:
+        host = emulator_host()
+    except ConfigurationError as error:
+        raise EmulatorError(str(error)) from None
+    if host is not None and not _answers(*host):
         raise EmulatorError(
-            f"PUBSUB_EMULATOR_HOST is {setting!r}, but no Pub/Sub emulator answers there. "
+            f"PUBSUB_EMULATOR_HOST is {os.environ[VARIABLE].strip()!r}, but no Pub/Sub emulator answers there. "
             "Start that emulator, or unset the variable to have one started for you."
         )
-    return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
+    return None if host is None else str(host)
 
 
 def _answers(address: str, port: int) -> bool:
