@@ -28,7 +28,7 @@ class Message(Struct, frozen=True, gc=False):
     serial: Hashable = None
     """Equal for each delivery of one stored message, and for no other: a redrive has a new one. By default, `id`."""
     delay: float = 0.0
-    """The seconds left of a retry's delay. `release` is told them, and the engine sits out any that a feed passes on."""
+    """The seconds left of a retry's delay. `release` is told them. The engine sits out any that a feed passes on."""
     fault: str | None = None
     """A reason to give it up without a call, such as that it keeps killing its workers."""
 

@@ -1,0 +1,1 @@
+"""Order, retries, batching, repeats, leases and draining, over any transport."""

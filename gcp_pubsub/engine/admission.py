@@ -1,0 +1,237 @@
+"""Arrivals: filtering, decoding, and telling what is new from what is a repeat or past the cap."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from msgspec.structs import replace
+
+from ..errors import GapError, InvalidEventError, PubSubError
+from ..stream import QUEUE_BYTES, QUEUE_EVENTS
+from ..transport import Message
+from .dispatcher import Dispatcher
+from .held import ACKING, AWAY, DONE, NO_EVENT, RETRYING, Held, next_seq
+from .reading import read
+from .renewal import Renewal
+from .repeats import Repeats, Tally
+from .scope import Scope
+from .settings import Settings
+
+SLICE = 32
+SLICE_BYTES = 128 * 2**10
+"""How much is decoded at a time, so that quick callbacks free each part before the next."""
+
+
+class Admission:
+    """Enters a message in the ledger when it arrives, and decodes it when a member is ready for more."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        settings: Settings,
+        dispatcher: Dispatcher,
+        repeats: Repeats,
+        renewal: Renewal,
+        gap: Callable[[PubSubError], None],
+    ) -> None:
+        self._scope = scope
+        self._ledger = scope.ledger
+        self._codec = settings.format
+        self._filter = settings.filter
+        self._dispatcher = dispatcher
+        self._roster = dispatcher.roster
+        self._returns = dispatcher.releasing.returns
+        self._repeats = repeats
+        self._renewal = renewal
+        self._gap = gap
+        self._overflowing = False
+        self._redelivered: dict[str, Held] = {}
+        """By ordering key, the last message that the broker had sent before."""
+
+    @property
+    def at_cap(self) -> bool:
+        return len(self._ledger.held) >= QUEUE_EVENTS or self._ledger.bytes >= QUEUE_BYTES
+
+    def put(self, messages: Sequence[Message]) -> None:
+        ledger, wanted, returns = self._ledger, self._filter, self._returns
+        records, undecoded = ledger.held, ledger.undecoded
+        renew_at, expires_at = self._lease()
+        unusual = returns.tallies or returns.refusals
+        ledger.received += len(messages)
+        for message in messages:
+            if wanted is not None and not wanted.matches(message.attributes):
+                self._skip(message, renew_at)
+                continue
+            if message.receipt is None:
+                if (self._overflowing or self.at_cap) and self._past_cap():
+                    continue
+                held = Held(message, object(), len(message.body), next_seq(), math.inf, math.inf)
+            else:
+                serial = message.id if message.serial is None else message.serial
+                held = Held(message, serial, len(message.body), next_seq(), renew_at, expires_at)
+                if (unusual or serial in records or message.attempt > 1 or serial == "") and not self._is_new(held):
+                    continue
+            records[held.key] = held
+            ledger.bytes += held.size
+            undecoded.append(held)
+        sole = self._roster.sole
+        if sole is None or sole.gate is not None or ledger.away or unusual:
+            self.decode_all()
+        else:
+            sole.wake()
+
+    def skip(self, messages: Sequence[Message]) -> None:
+        self._ledger.received += len(messages)
+        renew_at, _ = self._lease()
+        for message in messages:
+            self._skip(message, renew_at)
+
+    def decode_all(self) -> None:
+        """Bring every arrival into the members' view, for whatever must see all that is held."""
+        while self.decode_more():
+            pass
+
+    def decode_more(self) -> bool:
+        """Pass a slice of the arrivals on to the members, and return whether there were any."""
+        undecoded = self._ledger.undecoded
+        if not undecoded:
+            return False
+        codec, repeats, route = self._codec, self._repeats, self._roster.route
+        remembers = self._scope.feed.terms.repeats
+        count = size = 0
+        while undecoded and count < SLICE and size < SLICE_BYTES:
+            held = undecoded.popleft()
+            message = held.message
+            count += 1
+            size += held.size
+            try:
+                event = held.event = codec.decode(message) if type(message) is Message else read(codec, message)
+            except InvalidEventError as error:
+                self._unreadable(held, error)
+                continue
+            if remembers:
+                known = repeats.recent.setdefault(event.id, held) is not held or event.id in repeats.older
+                if known and self._is_repeat(held, event.id):
+                    continue
+            if message.fault is not None:
+                self._dispatcher.give_up(held, message.fault)
+                continue
+            if message.delay:
+                self._dispatcher.delay(held, message.delay)
+            route(held)
+            if self._ledger.away:
+                self._dispatcher.run_moved(held)
+        if remembers:
+            repeats.age(self._scope.runtime.loop.time(), count, size)
+        return True
+
+    def tidy(self) -> None:
+        self._redelivered = {key: held for key, held in self._redelivered.items() if held.stage is not DONE}
+
+    def _lease(self) -> tuple[float, float]:
+        """Return when a receipt that arrives now is first renewed, and when it lapses."""
+        lease = self._scope.feed.terms.lease
+        if lease is None:
+            return math.inf, math.inf
+        now = self._scope.runtime.loop.time()
+        return self._renewal.first(now), now + lease
+
+    def _skip(self, message: Message, renew_at: float) -> None:
+        held = Held(message, object(), len(message.body), next_seq(), renew_at, math.inf)
+        self._ledger.enter(held)
+        self._dispatcher.skip(held)
+
+    def _is_new(self, held: Held) -> bool:
+        """Deal with a message that may have been here before. Return whether it is still to be entered."""
+        message = held.message
+        original = self._ledger.held.get(held.key)
+        if held.key == "" or (original is not None and original.message.body != message.body):
+            held.key = object()  # the broker's serials cannot be trusted
+        elif original is not None:
+            self._again(original, held)
+            return False
+        elif held.key in self._returns.refusals:
+            self._ledger.enter(held)
+            self._dispatcher.refuse(held)
+            return False
+        elif (tally := self._returns.tallies.pop(held.key, None)) is not None:
+            held.seq = tally.seq
+            self._count(held, message, tally)
+        elif message.key in self._redelivered and message.attempt > 1:
+            # It comes behind another of its key, with which it was sent back, and for whose attempts it was counted.
+            self._count(held, message, Tally(held.seq, 1, 0, failed=False))
+        self._note_redelivery(held, message)
+        return True
+
+    def _again(self, original: Held, arrival: Held) -> None:
+        """The broker has sent a message that is still held. Only its newest receipt may work."""
+        original.renew_at, original.expires_at = arrival.renew_at, arrival.expires_at
+        tally = Tally.of(original)
+        if original.stage is AWAY:
+            self._count(original, arrival.message, tally)
+            try:
+                original.event = read(self._codec, original.message)  # a callback may have changed its data
+            except InvalidEventError:
+                original.event = replace(original.event, delivery_attempt=original.message.attempt)
+            self._dispatcher.welcome_back(original)
+            if arrival.message.fault is not None:
+                self._dispatcher.give_up(original, arrival.message.fault)
+        else:
+            self._ledger.skipped += 1
+            if self._scope.feed.terms.withholds_runs:
+                counted = tally.attempt - (original.stage is RETRYING)  # a failure has been added already
+                original.excess = max(0, arrival.message.attempt - counted)
+            original.message = replace(arrival.message, attempt=original.message.attempt)
+            if original.stage is ACKING:
+                self._dispatcher.receipts.ack_again(original)
+        self._note_redelivery(original, arrival.message)
+        self._dispatcher.run_moved(original)
+
+    def _count(self, held: Held, message: Message, tally: Tally) -> None:
+        withholds_runs = self._scope.feed.terms.withholds_runs
+        attempt, held.excess = tally.on_return(message.attempt, withholds_runs=withholds_runs)
+        held.message = replace(message, attempt=attempt)
+
+    def _note_redelivery(self, held: Held, message: Message) -> None:
+        if message.attempt > 1 and message.key and self._scope.feed.terms.withholds_runs:
+            self._redelivered[message.key] = held
+
+    def _is_repeat(self, held: Held, event_id: str) -> bool:
+        """Settle a message with a known id, if it is a repeat."""
+        original = self._repeats.original_of(held, event_id, self._scope.runtime.loop.time())
+        if original is None:
+            return False
+        if original.stage is ACKING or original.stage is DONE or held.message.receipt is None:
+            held.given_up = original.given_up
+            self._dispatcher.skip(held)
+        else:
+            self._dispatcher.pair(held, original)
+            self._dispatcher.run_moved(original)
+        return True
+
+    def _unreadable(self, held: Held, error: InvalidEventError) -> None:
+        if held.message.receipt is not None and self._scope.feed.terms.repeats:
+            name = f"unreadable {held.key!r}"
+            known = self._repeats.recent.setdefault(name, held) is not held or name in self._repeats.older
+            if known and self._is_repeat(held, name):
+                return
+        assert held.event is NO_EVENT
+        self._dispatcher.reject_message(held, error)
+
+    def _past_cap(self) -> bool:
+        ledger = self._ledger
+        if not self.at_cap:
+            if len(ledger.held) < QUEUE_EVENTS // 2 and ledger.bytes < QUEUE_BYTES // 2:
+                self._overflowing = False
+            return False
+        ledger.dropped += 1
+        if not self._overflowing:
+            self._overflowing = True
+            self._gap(overflow_error(self._scope.spec))
+        return True
+
+
+def overflow_error(queue: object) -> GapError:
+    return GapError(
+        f"The queue of {queue} is at its cap of {QUEUE_EVENTS:,} events or {QUEUE_BYTES // 2**20} MiB, so new events "
+        "are dropped until it has room. Handle them faster, or use a group on a broker."
+    )

@@ -1,0 +1,451 @@
+"""Moves events between stages. No other module does."""
+
+import asyncio
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from ..callback import name_of
+from ..errors import AckError, CallbackError, InvalidEventError, PubSubError
+from ..formats import Codec
+from ..runtime.failures import about, caused
+from ..transport import Message
+from . import retry
+from .batch import Batch
+from .held import (
+    ACKING,
+    AWAY,
+    DONE,
+    NO_EVENT,
+    OPEN,
+    PARKING,
+    RETRYING,
+    TWIN,
+    UNSTARTED,
+    WAITING,
+    Direct,
+    Held,
+    next_seq,
+)
+from .member import Member
+from .parking import KEPT_BY_THE_BROKER, Parking
+from .receipts import Receipts
+from .releasing import KEEP_PLACE, KEEP_PLACE_OVERTAKEN, Releasing
+from .roster import Roster
+from .scope import Scope
+
+
+class Dispatcher:
+    """`decode_more` admits some undecoded arrivals, and returns whether there were any."""
+
+    def __init__(
+        self, scope: Scope, codec: Codec, note_release: Callable[[Held, float], None], decode_more: Callable[[], bool]
+    ) -> None:
+        self.roster = Roster(scope, self._orphaned)
+        self.receipts = Receipts(scope, self._confirmed, self._refused)
+        self.releasing = Releasing(scope, self.receipts, note_release)
+        self.paused = False
+        self.draining = False
+        """Whether the feed has stopped, so that an event without a member can go back."""
+        self.interrupted = False
+        """Set when closing cancels the running calls, whose failure is then not their event's."""
+        self._scope = scope
+        self._ledger = scope.ledger
+        self._now = scope.runtime.loop.time
+        self._parking = Parking(scope, codec)
+        self._decode_more = decode_more
+
+    # Calls
+
+    def begin(self, member: Member, task: asyncio.Task[Any]) -> Held | None:
+        """Open the member's next event, if it has one whose turn it is."""
+        if self.paused or member.left or member.lent is not None:
+            return None
+        queue = member.queue
+        while queue or self._decode_more():
+            if not queue:
+                continue
+            held = queue.popleft()
+            if held.member is not member or held.stage is not WAITING:
+                continue
+            if held.lane is not None and held.lane[0] is not held:
+                held.passed = True
+                continue
+            held.called_at = now = self._now()
+            if now > held.expires_at and self._scope.spec.group is not None:
+                self.send_away(held, lapsed=True)
+                continue
+            held.stage = OPEN
+            held.task = task
+            member.running.add(held)
+            return held
+        return None
+
+    def end(self, member: Member, held: Held, error: BaseException | None) -> None:
+        """Act on a call that has returned, or raised `error`."""
+        ruling = held.ruling
+        decided = ruling is not None and ruling.final
+        if error is None and not decided and member.acks_on_return and held.stage is OPEN:
+            if ruling is not None and not member.takes_ack:
+                ruling.final = True
+            self._ledger.acked += 1
+            self._finish(held)
+        held.task = None
+        member.running.discard(held)
+        if error is not None:
+            self._complain(member, held, error)
+        if held.stage is not OPEN:
+            held.member = None
+            if held.lane is not None:
+                member.leave_lane(held)
+        elif decided or error is not None:
+            self.fail(held, member, None if decided else error)
+        elif member.reader is not None:
+            member.lent = held
+        else:
+            self._leave_open(held, member)
+        if member.left or self._scope.progress.waiters:
+            self.roster.moved_on(member, held)
+        if held.stage is DONE or (held.stage is ACKING and ruling is None):
+            held.event = NO_EVENT  # freed now, its data never reaches the collector's older, dearer generations
+
+    def ack(self, held: Held) -> None:
+        self._ledger.acked += 1
+        self._finish(held)
+
+    def nack(self, held: Held, member: Member) -> None:
+        """Act on the nack of a call that has returned."""
+        if member.lent is held:
+            member.lent = None
+            member.wake()
+        self.fail(held, member, None)
+
+    def revive(self, acked: Held, member: Member, event: Any) -> None:
+        """Honour a nack that came after an observer's event had been acked for want of a verdict."""
+        if not member.left:
+            message = replace(acked.message, receipt=None)
+            held = Held(message, object(), acked.size, next_seq(), math.inf, math.inf, event, OPEN)
+            self._ledger.enter(held)
+            member.add(held)
+            self.fail(held, member, None)
+
+    def unstart(self, held: Held) -> None:
+        """Take back what a stream was offered, as if it had never been."""
+        self._close_ruling(held)
+        held.stage = WAITING
+
+    def settle_batch(self, member: Member, batch: Batch) -> None:
+        for held in batch.kept:
+            held.batched = True
+            member.offer(held)
+        for held in batch.coalesced:
+            self.ack(held)
+        if batch.voided:
+            durable = self._scope.feed.terms.window is not None
+            message = (
+                f"coalesce on {self._scope.spec} returned an object that it was not given, so a batch of "
+                f"{len(batch.voided)} is void and {'nacked' if durable else 'dropped'}. Return the same events."
+            )
+            self._scope.report(CallbackError(message))
+            for held in batch.voided:
+                if durable:
+                    self._retry(held, member.settings.retry.delay(held.attempt))
+                else:
+                    self.drop(held)
+
+    # Without a call
+
+    def skip(self, held: Held) -> None:
+        self._ledger.skipped += 1
+        self._finish(held)
+
+    def drop(self, held: Held) -> None:
+        """Ack an event that was not handled."""
+        self._ledger.dropped += 1
+        held.given_up = True
+        self._finish(held)
+
+    def pair(self, twin: Held, original: Held) -> None:
+        """Settle a copy with its original.
+
+        Acking it now could lose the event: another worker, which holds it as its original, may do the same with ours.
+        """
+        self._ledger.skipped += 1
+        twin.stage = TWIN
+        original.twins += (twin,)
+
+    def delay(self, held: Held, seconds: float) -> None:
+        """Sit out the rest of a retry's delay that began at another worker."""
+        held.stage = RETRYING
+        self._set_timer(held, seconds, self._call_again)
+
+    def reject_message(self, held: Held, error: InvalidEventError) -> None:
+        """Report a message that its format cannot read, and give it up."""
+        kept = self._is_kept(held)
+        fate = "dropped." if not kept else "parked." if self._scope.feed.terms.parks else f"left. {KEPT_BY_THE_BROKER}"
+        problem = InvalidEventError(f"A message on {self._scope.spec} is no event, and is {fate} {error}")
+        self._scope.report(caused(problem, error.__cause__))
+        if not kept:
+            self.drop(held)
+        elif self._scope.feed.terms.parks:
+            self._park(held, retry.reason(error), None)
+        else:
+            self.refuse(held)
+
+    # Failures
+
+    def fail(self, held: Held, member: Member, error: BaseException | None) -> None:
+        """Retry or give up an event whose call raised `error`, or with `None` nacked."""
+        self._close_ruling(held)
+        delay = 0.0 if self.interrupted else retry.decide(member.settings.retry, held.attempt, error)
+        if delay is None:
+            self.give_up(held, error, member)
+        else:
+            self._retry(held, delay)
+
+    def give_up(self, held: Held, why: BaseException | str | None, member: Member | None = None) -> None:
+        cause = why if isinstance(why, BaseException) else None
+        if not self._is_kept(held):
+            self._parking.report_dropped(held, cause)
+            self.drop(held)
+        elif self._scope.feed.terms.parks:
+            self._park(held, retry.reason(why), member)
+        else:
+            self._parking.report_refused(held, cause)
+            self.refuse(held)
+
+    def refuse(self, held: Held) -> None:
+        """Send back what is given up and cannot be parked, each time a little later."""
+        self.releasing.refuse(held)
+        self.forget(held)
+
+    def hasten(self, held: Held, seconds: float) -> None:
+        """Take that many seconds off a delay that is sat out in process."""
+        if held.timer is not None:
+            self._set_timer(held, max(0.0, held.timer.when() - self._now() - seconds), self._call_again)
+
+    # Back to the broker
+
+    def send_away(self, held: Held, *, lapsed: bool = False) -> None:
+        """Release an event, which keeps its place in its run."""
+        self._release(held, lapsed=lapsed)
+        if held.member is not None and held.member.gate is not None:
+            held.member.gate.policy.discard(held)
+        held.stage = AWAY
+        self._ledger.away += 1
+        self._ledger.bytes -= held.size
+        held.size = 0
+        self._set_timer(held, KEEP_PLACE, self._stop_expecting)
+        self._scope.progress.notify()
+
+    def welcome_back(self, held: Held) -> None:
+        """Put an event that the broker has brought back in the place that it kept."""
+        self._cancel_timer(held)
+        held.size = len(held.message.body)
+        self._ledger.away -= 1
+        self._ledger.bytes += held.size
+        self._call_again(held)
+
+    def run_moved(self, held: Held) -> None:
+        """Note that the broker has sent this event, for the sake of a released one ahead of it."""
+        terms = self._scope.feed.terms
+        if not terms.withholds_runs or held.message.receipt is None:
+            return
+        while terms.retries == "broker" and held.head.stage is AWAY and held.head is not held:
+            self.give_back(held.head)  # such a broker sends one event of a run at a time: that one is done
+        head = held.head
+        if head.stage is AWAY and head.timer is not None and head.timer.when() > self._now() + KEEP_PLACE_OVERTAKEN:
+            self._set_timer(head, KEEP_PLACE_OVERTAKEN, self._stop_expecting)
+
+    def give_back(self, held: Held) -> None:
+        """Return an event to its group, with what is left of its delay, and forget it."""
+        if held.stage is not AWAY:
+            if self._is_kept(held):
+                self._release(held)
+            else:
+                self._ledger.dropped += 1
+                if self._scope.spec.group is not None:
+                    self._parking.report_dropped(held, None)
+        self.releasing.note_return(held)
+        self.forget(held)
+
+    def returnable(self) -> list[Held]:
+        """Return the events that could go back now. Those behind a call stay, to keep their run's order."""
+        records = self._ledger.held.values()
+        return [held for held in records if held.stage in UNSTARTED and not (held.head.started or held.local)]
+
+    def forget(self, held: Held) -> None:
+        """Let go of an event without an ack."""
+        self._close_ruling(held)
+        if held.stage is AWAY:
+            self._ledger.away -= 1
+        self._forget_twins(held)
+        self._done(held)
+        self._let_go(held)
+
+    # Steps
+
+    def _complain(self, member: Member, held: Held, error: BaseException) -> None:
+        """Report what a callback raised. The message has its type only: its text may quote a payload."""
+        if not (self.interrupted or retry.is_verdict(error)):
+            event = held.event
+            message = (
+                f"The callback {name_of(member.callback)} on {self._scope.spec} raised {type(error).__name__} "
+                f"on attempt {event.delivery_attempt} of event {event.id!r} in run {event.run_id!r}."
+            )
+            self._scope.report(caused(CallbackError(message), error), event)
+
+    def _leave_open(self, held: Held, member: Member) -> None:
+        """Wait for the verdict of a call that has returned without one."""
+
+        def give_up_waiting(held: Held) -> None:
+            member.warn_once(
+                f"takes `ack` but gave no verdict within {seconds:g} s, so the event is nacked. "
+                "Call ack(), or drop the parameter so that returning acks."
+            )
+            self.fail(held, member, TimeoutError(f"no verdict within {seconds:g} s"))
+
+        if (seconds := member.settings.settle_timeout) is not None:
+            self._set_timer(held, seconds, give_up_waiting)
+        if member.gate is not None:
+            member.leave_lane(held)
+
+    def _retry(self, held: Held, delay: float) -> None:
+        """Deliver an event again after that delay, through the broker if a group's broker holds it."""
+        scope = self._scope
+        held.event = replace(held.event, delivery_attempt=held.attempt + 1)
+        held.stage, held.failed = RETRYING, True
+        self._ledger.retried += 1
+        if scope.runtime.telemetry is not None:
+            scope.runtime.telemetry.retried(scope.spec.topic, scope.spec.group, held.event)
+        if self.releasing.via_broker(held):
+            self._set_timer(held, 0 if scope.feed.terms.retries == "broker" else delay, self.send_away)
+        else:
+            self._set_timer(held, delay, self._call_again)
+        self.roster.moved_on(held.member, held)
+
+    def _call_again(self, held: Held) -> None:
+        held.stage, held.failed, held.timer = WAITING, False, None
+        self.roster.requeue(held)
+
+    def _park(self, held: Held, reason: str, member: Member | None) -> None:
+        hooked = (other for other in self.roster.members if other.settings.on_dead_letter is not None)
+        teller = member or next(hooked, None)
+
+        async def park() -> None:
+            stored = await self._parking.park(held, reason, teller and teller.settings)
+            if held.stage is not PARKING:
+                return
+            if stored:
+                self._finish(held)
+                return
+            held.given_up = False
+            if member is not None:
+                self._retry(held, member.settings.retry.delay(held.attempt))
+            else:
+                held.stage = RETRYING
+                at_once = self._scope.feed.terms.retries == "broker"
+                self._set_timer(held, 0 if at_once else retry.REPARK_DELAY, self.give_back)
+                self.roster.moved_on(held.member, held)
+
+        held.stage, held.given_up = PARKING, True
+        self._scope.runtime.spawn(park())
+
+    def _finish(self, held: Held) -> None:
+        if held.timer is not None:
+            self._cancel_timer(held)
+        if held.message.receipt is None or self.receipts.stopped:
+            held.acked_at = 0.0
+            self._done(held)
+        else:
+            held.stage = ACKING
+            self.receipts.ack(held)
+        if held.twins:
+            twins, held.twins = held.twins, ()
+            for twin in twins:
+                twin.given_up = held.given_up
+                self._finish(twin)
+        if held.task is None:
+            self._let_go(held)
+
+    def _confirmed(self, acked: Sequence[Held]) -> None:
+        ledger, now = self._ledger, self._now()
+        for held in acked:  # as `_done`, which would cost a call for each
+            held.stage, held.acked_at = DONE, now
+            del ledger.held[held.key]
+            ledger.bytes -= held.size
+            if held.task is None:
+                held.event = NO_EVENT
+
+    def _refused(self, held: Held, refusal: PubSubError) -> bool:
+        ruling, spec, event = held.ruling, self._scope.spec, held.event
+        heard = ruling is not None and ruling.waiting > 0
+        held.acked_at = None if heard else math.inf  # a callback that hears of it counts on getting the event again
+        if ruling is not None:
+            error = AckError(f"The ack of event {event.id!r} on {spec} failed. {refusal}")
+            ruling.refusal = about(caused(error, refusal), spec.topic, spec.group, event)
+        self._done(held)
+        return heard
+
+    def _done(self, held: Held) -> None:
+        held.stage = DONE
+        del self._ledger.held[held.key]
+        self._ledger.bytes -= held.size
+        message = held.message
+        if type(message) is Direct:  # the record may be remembered, but not the publisher's own data
+            held.message = Message(message.body, message.id, message.attributes, message.key)
+
+    def _let_go(self, held: Held) -> None:
+        member = held.member
+        if member is not None:
+            member.remove(held)
+        self.roster.moved_on(member, held)
+        if held.stage is DONE and held.task is None:
+            held.event = NO_EVENT
+
+    def _orphaned(self, held: Held) -> None:
+        if self.draining:
+            self.give_back(held)
+
+    def _is_kept(self, held: Held) -> bool:
+        """Whether the transport takes it back, or parks it."""
+        return self._scope.spec.group is not None and not held.local
+
+    def _release(self, held: Held, *, lapsed: bool = False) -> None:
+        self.releasing.release(held, lapsed=lapsed)
+        self._forget_twins(held)
+
+    def _forget_twins(self, held: Held) -> None:
+        twins, held.twins = held.twins, ()
+        for twin in twins:
+            self._done(twin)
+            twin.event = NO_EVENT
+
+    def _stop_expecting(self, held: Held) -> None:
+        """Give up the place of a released event. Those behind it are released too, for the broker to put in order."""
+        lane = list(held.lane or [held])
+        behind = lane[lane.index(held) :]
+        gone = [other for other in behind if other.stage is AWAY]
+        for other in behind:
+            if other.stage is WAITING and other.message.receipt is not None:
+                self.send_away(other)
+        for other in gone:
+            self.give_back(other)
+
+    def _close_ruling(self, held: Held) -> None:
+        self._cancel_timer(held)
+        if held.ruling is not None:
+            held.ruling.final = True
+            held.ruling = None
+
+    def _set_timer(self, held: Held, delay: float, action: Callable[[Held], None]) -> None:
+        self._cancel_timer(held)
+        held.timer = self._scope.runtime.later(delay, action, held)
+
+    @staticmethod
+    def _cancel_timer(held: Held) -> None:
+        if held.timer is not None:
+            held.timer.cancel()
+            held.timer = None

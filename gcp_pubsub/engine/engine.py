@@ -1,0 +1,253 @@
+"""All the subscriptions of one bus: joining, leaving, pausing, flushing, serving and closing."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any
+
+from ..callback import Callback, logger, name_of
+from ..errors import ClosedError, ConfigurationError, PubSubError
+from ..formats import Codec
+from ..options import check_name, check_seconds
+from ..reports import Health
+from ..runtime import signals
+from ..runtime.tasks import Runtime
+from ..runtime.waiting import Signal
+from . import flushing
+from .closing import Closing, Outlet
+from .held import calling
+from .invoking import Caller
+from .member import Member
+from .settings import Settings
+from .subscription import Attach, Subscription
+
+
+class Engine:
+    """Runs subscriptions over any feeds. Flushing and closing cover the `outlets` too, in their order."""
+
+    def __init__(self, runtime: Runtime, outlets: Sequence[Outlet], close_timeout: float) -> None:
+        check_seconds("close_timeout", close_timeout, zero=True)
+        self.runtime = runtime
+        self.codecs: dict[str, Codec] = {}
+        """The formats that have been subscribed with, by which their dead letters can be read."""
+        self._outlets = list(outlets)
+        self._close_timeout = close_timeout
+        self._topics: dict[str, list[Subscription]] = {}
+        self._retired: list[Subscription] = []
+        """Closed feeds whose last calls still run."""
+        self._failed: list[Subscription] = []
+        self._deserted: PubSubError | None = None
+        self._all_paused = False
+        self._exempt: set[str] = set()
+        """The topics that are paused while the others are not, or the other way round."""
+        self._closing: asyncio.Task[None] | None = None
+        self._signalled = False
+        self._changed = Signal()
+
+    def on(self, topic: str) -> list[Subscription]:
+        return list(self._topics.get(topic, ()))
+
+    def all(self) -> list[Subscription]:
+        return [*(subscription for topic in self._topics.values() for subscription in topic), *self._retired]
+
+    def add_outlet(self, outlet: Outlet) -> None:
+        """Put a stage ahead of the others, whichever way the bus comes to be flushed or closed."""
+        self._outlets.insert(0, outlet)
+
+    async def subscribe(
+        self, topic: str, callback: Callback, options: Mapping[str, Any], attach: Attach, offset: int | None = None
+    ) -> None:
+        check_name("topic", topic)
+        caller = Caller(callback, Settings.of(options, offset))
+        self.runtime.enter()
+        if self._closing is not None:
+            raise ClosedError("This bus is closing, and takes no new subscription.")
+        subscription, member = self._find(topic, caller) or self._join(topic, caller, attach)
+        member.joining += 1
+        try:
+            await subscription.progress.until(lambda: subscription.is_ready() or member.left)
+        except asyncio.CancelledError:
+            member.joining -= 1
+            if not member.joining:
+                subscription.leave(member)
+            raise
+        if member.left and subscription.error is not None and not subscription.was_active:
+            raise subscription.error
+        if self._closing is not None:
+            raise ClosedError(f"The bus was closed while subscribing to {subscription}.")
+        self._deserted = None
+        self._forgive(topic, lambda failed: failed.spec.group == caller.settings.group)
+
+    async def unsubscribe(self, topic: str, callback: Callback) -> None:
+        self._forgive(topic, lambda failed: callback in failed.callbacks_at_end)
+        leaving = [(s, member) for s in self.on(topic) for member in s.members if member.callback == callback]
+        if leaving:
+            self.runtime.enter()
+        for subscription, member in leaving:
+            subscription.leave(member)
+        for subscription, _ in leaving:
+            await subscription.progress.until(subscription.has_let_go, self._close_timeout)
+
+    async def pause(self, topic: str | None, paused: bool) -> None:
+        """Pause or resume a topic, or all. It holds for subscriptions that are made later, too."""
+        check_name("topic", topic, optional=True)
+        self.runtime.enter()
+        if topic is None:
+            self._all_paused, self._exempt = paused, set()
+        elif paused == self._all_paused:
+            self._exempt.discard(topic)
+        else:
+            self._exempt.add(topic)
+        subscriptions = self.all() if topic is None else self.on(topic)
+        for subscription in subscriptions:
+            subscription.pause(paused)
+        deadline = self.runtime.loop.time() + self._close_timeout
+        for subscription in subscriptions:
+            await subscription.progress.until(subscription.has_followed_pause, deadline - self.runtime.loop.time())
+
+    @asynccontextmanager
+    async def rewinding(self, topic: str, group: str) -> AsyncIterator[None]:
+        """Keep a group's feed stopped while it is sought, so that nothing that comes back is taken for a repeat."""
+        async with AsyncExitStack() as stack:
+            for subscription in self._joinable(topic, group):
+                await stack.enter_async_context(subscription.halted(self._close_timeout))
+            yield
+            for subscription in self._joinable(topic, group):
+                subscription.inbox.rewind()
+
+    async def flush(self) -> None:
+        if self.runtime.closed:
+            return
+        self.runtime.enter()
+        await self.flush_outlets()
+        await flushing.flush(self.all())
+
+    async def flush_outlets(self) -> None:
+        for outlet in self._outlets:
+            await outlet.flush()
+
+    def health(self, publish_error: str | None = None) -> Health:
+        subscriptions = [s for s in self.all() if s.error is None and (s.members or s.departed)]
+        states = tuple(subscription.health() for subscription in (*subscriptions, *self._failed))
+        sound = all(health.state not in ("failed", "reconnecting") for health in states)
+        return Health(sound and self._closing is None and not self.runtime.closed, states, publish_error)
+
+    async def serve(self, close: Callable[[], Awaitable[None]]) -> None:
+        """Like `until_stopped`, but SIGTERM and SIGINT stop it too."""
+        self.runtime.enter()
+        # The handlers stay while draining, so that a second signal cannot cut it short.
+        with signals.caught() as received:
+
+            async def listen() -> None:
+                async for number in received:
+                    logger.info("Draining on %s.", number.name)
+                    self._signalled = True
+                    self._changed.notify()
+
+            self.runtime.spawn(listen())
+            await self.until_stopped(close)
+
+    async def until_stopped(self, close: Callable[[], Awaitable[None]]) -> None:
+        """Wait for a failure or a close from elsewhere; then `close`, and raise the failure."""
+        self.runtime.enter()
+        try:
+            await self._changed.until(lambda: self._signalled or self._closing or self._failed or self._deserted)
+            failure = self._failed[0].error if self._failed else self._deserted
+        finally:
+            await close()
+        if failure is not None:
+            raise failure
+
+    async def aclose(self, timeout: float | None) -> None:
+        """Close in a task of its own, which goes on if the caller is cancelled. A callback only starts it."""
+        check_seconds("timeout", timeout, zero=True, optional=True)
+        if self.runtime.runs_elsewhere and not self.runtime.closed:
+            self.runtime.enter()  # which refuses
+        if not self.runtime.at_home:  # never used, outliving its loop, or a copy made by a fork
+            self.runtime.closed = True
+            return
+        if self._closing is None:
+            closing = Closing(self.runtime, self.all(), self._outlets)
+            self._closing = self.runtime.task(closing.run(self._close_timeout if timeout is None else timeout))
+            self._changed.notify()
+        if not (self._in_own_callback() or self.runtime.in_hook):
+            await asyncio.shield(self._closing)
+
+    # What subscriptions tell
+
+    def ended(self, subscription: Subscription, *, deleted: bool) -> None:
+        """A subscription's feed has failed for good, or was deleted."""
+        if not deleted:
+            self._failed.append(subscription)
+        elif not any(s.members and s.error is None for topic in self._topics.values() for s in topic):
+            self._deserted = subscription.error
+        self._changed.notify()
+
+    def closed(self, subscription: Subscription) -> None:
+        siblings = self._topics[subscription.spec.topic]
+        siblings.remove(subscription)
+        if not siblings:
+            del self._topics[subscription.spec.topic]
+        if subscription.departed:
+            self._retired = [s for s in (*self._retired, subscription) if s.departed]
+
+    def warn_of_blocking(self, subscription: Subscription, since: float) -> None:
+        members = [member for s in self.all() for member in (*s.members, *s.departed)]
+        suspects = [member for member in members if member.running or member.worked_at >= since]
+        logger.warning(
+            "The event loop was blocked for %.0f s, so leases on %s may have lapsed and its events may come twice. "
+            "Callbacks at the time: %s. Run blocking code with in_thread.",
+            self.runtime.loop.time() - since,
+            subscription,
+            ", ".join(sorted({name_of(member.callback) for member in suspects})) or "none",
+        )
+
+    def _in_own_callback(self) -> bool:
+        caller = calling.get()
+        if caller is None or caller.task is None:
+            return False
+        return any(s.ledger.held.get(caller.key) is caller or caller.member in (*s.members, *s.departed) for s in self.all())
+
+    def _find(self, topic: str, caller: Caller) -> tuple[Subscription, Member] | None:
+        for subscription in self._joinable(topic, caller.settings.group):
+            for member in subscription.members:
+                if member.callback == caller.callback:
+                    if member.settings != caller.settings:
+                        raise ConfigurationError(
+                            f"The callback {name_of(caller.callback)} is on {subscription} with other options. "
+                            "Unsubscribe it first."
+                        )
+                    return subscription, member
+        return None
+
+    def _join(self, topic: str, caller: Caller, attach: Attach) -> tuple[Subscription, Member]:
+        settings = caller.settings
+        subscription = self._shared(topic, settings)
+        if subscription is None:
+            subscription = Subscription(self.runtime, self, topic, settings, attach)
+            subscription.pause(self._all_paused != (topic in self._exempt))
+            self._topics.setdefault(topic, []).append(subscription)
+            self.codecs[settings.format.name] = settings.format
+        return subscription, subscription.join(caller)
+
+    def _shared(self, topic: str, settings: Settings) -> Subscription | None:
+        """Return the subscription that a group's new member joins, if there is one."""
+        for subscription in [] if settings.group is None else self._joinable(topic, settings.group):
+            theirs = subscription.settings
+            if (theirs.format, theirs.filter) == (settings.format, settings.filter):
+                return subscription
+            if subscription.members:
+                raise ConfigurationError(
+                    f"The members of {subscription} share one format and filter. They have format={theirs.format!r} "
+                    f"and filter={theirs.filter!r}, not format={settings.format!r} and filter={settings.filter!r}. "
+                    "Use theirs, or another group."
+                )
+            subscription.joinable = False
+        return None
+
+    def _joinable(self, topic: str, group: str | None) -> list[Subscription]:
+        return [s for s in self._topics.get(topic, ()) if s.joinable and s.spec.group == group]
+
+    def _forgive(self, topic: str, replaced: Callable[[Subscription], bool]) -> None:
+        """Stop holding failed subscriptions against the bus's health, once the program has dealt with them."""
+        self._failed = [failed for failed in self._failed if not (failed.spec.topic == topic and replaced(failed))]

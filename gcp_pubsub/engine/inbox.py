@@ -1,0 +1,157 @@
+"""The engine as a feed sees it: the parts that take one subscription's messages, wired together."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from ..errors import PubSubError
+from ..runtime.failures import about
+from ..transport import Message, Window
+from .admission import Admission
+from .dispatcher import Dispatcher
+from .held import OPEN, UNSTARTED, WAITING, Held
+from .renewal import Renewal
+from .repeats import MOMENT, Repeats
+from .scope import Scope
+from .settings import Settings
+from .stalls import Stalls
+
+TICK = 1.0
+"""The seconds between two looks at what is held."""
+
+CROWD = 256
+"""A publisher that never waits yields to the loop each time this many events have arrived."""
+
+
+class End(Protocol):
+    def __call__(self, error: PubSubError, *, deleted: bool) -> None: ...
+
+
+class SubscriptionInbox:
+    """`ended` is told when the feed is over, and `blocked` since when the loop was held up."""
+
+    def __init__(self, scope: Scope, settings: Settings, ended: End, blocked: Callable[[float], None]) -> None:
+        self.outage: PubSubError | None = None
+        self._scope = scope
+        self._ledger = scope.ledger
+        self._ended = ended
+        self._batches = settings.batch is not None
+        self._repeats = Repeats(settings.format.decode)
+        self.dispatcher = Dispatcher(scope, settings.format, self._repeats.note_release, self._decode_more)
+        self._renewal = Renewal(scope, self.dispatcher.receipts.renew, blocked)
+        self.admission = Admission(scope, settings, self.dispatcher, self._repeats, self._renewal, self.gap)
+        self.stalls = Stalls(scope, self.dispatcher.roster)
+        self._timer: asyncio.TimerHandle | None = None
+        self._ticking = False
+
+    def put(self, messages: Sequence[Message]) -> None:
+        if not messages:
+            return
+        if not self._ticking:
+            self._tick_in(TICK, ticking=True)
+        self.admission.put(messages)
+        if self._scope.feed.terms.window is not None and not self._ledger.vacancy.messages:
+            for member in self.dispatcher.roster.members:
+                if member.gate is not None:
+                    member.gate.check()  # the events that would fill its batch cannot come
+
+    @property
+    def vacancy(self) -> Window:
+        return self._ledger.vacancy
+
+    @property
+    def crowded(self) -> bool:
+        """Whether a publisher that puts messages itself should yield to the loop before it puts more."""
+        return self._ledger.received % CROWD == 0 or self._batches or self._ledger.bytes > 2**24
+
+    async def room(self) -> None:
+        ledger = self._ledger
+        if not ledger.vacancy.messages:
+            await self._scope.progress.until(lambda: ledger.vacancy.messages or ledger.away)
+
+    def gap(self, error: PubSubError) -> None:
+        readers = [member.reader for member in self.dispatcher.roster.members if member.reader is not None]
+        for reader in readers:
+            reader.end(about(error, self._scope.spec.topic, self._scope.spec.group))
+        if not readers:
+            self._scope.report(error)
+
+    def trouble(self, error: PubSubError | None, *, quietly: bool = False) -> None:
+        if error is not None and self.outage is None and not quietly:
+            self._scope.report(error)
+        self.outage = error
+
+    def end(self, error: PubSubError, *, deleted: bool = False) -> None:
+        self._ended(about(error, self._scope.spec.topic, self._scope.spec.group), deleted=deleted)
+
+    def skip(self, messages: Sequence[Message]) -> None:
+        self.admission.skip(messages)
+
+    def rewind(self) -> None:
+        self.admission.decode_all()
+        for held in list(self._ledger.held.values()):
+            if held.stage in UNSTARTED and held.message.receipt is not None:
+                self.dispatcher.forget(held)
+        for held in list(self._ledger.held.values()):
+            self._ledger.set_apart(held)
+        self.forget()
+
+    def forget(self) -> None:
+        """Take nothing that comes from now on for a repeat."""
+        self._repeats.forget()
+        self.dispatcher.releasing.returns.forget()
+
+    async def wait_for(self, message: Message) -> None:
+        members = self.dispatcher.roster.everyone
+        calls = [held for member in members for held in member.running if held.key == _serial(message)]
+        await self._scope.progress.until(lambda: all(call.task is None for call in calls))
+
+    def revoke(self, message: Message) -> None:
+        self.admission.decode_all()
+        held = self._holder(message)
+        if held is None:
+            return
+        if held.task is not None:
+            held.task.cancel()
+        elif held.stage is OPEN and held.member is not None:
+            self.dispatcher.nack(held, held.member)
+        elif held.stage is WAITING and held.member is not None:
+            self.dispatcher.send_away(held)
+
+    def stop(self) -> None:
+        """Renew and settle nothing more."""
+        self._renewal.stop()
+        self.dispatcher.receipts.stop()
+        self._repeats.forget()
+        self._ticking = True
+        if self._timer is not None:
+            self._timer.cancel()
+
+    def _holder(self, message: Message) -> Held | None:
+        return self._ledger.held.get(_serial(message))
+
+    def _decode_more(self) -> bool:
+        return self.admission.decode_more()
+
+    def _tick_in(self, seconds: float, *, ticking: bool) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer, self._ticking = self._scope.runtime.later(seconds, self._tick), ticking
+
+    def _tick(self) -> None:
+        """What waits long is decoded after all, so that no repeat or unreadable message waits for a free slot."""
+        self._timer, self._ticking = None, False
+        self.admission.decode_all()
+        self.admission.tidy()
+        self.dispatcher.releasing.tidy()
+        self._repeats.age(self._scope.runtime.loop.time())
+        if self._ledger.held:
+            self._tick_in(TICK, ticking=True)
+        elif self._repeats.recent or self._repeats.older:
+            self._tick_in(MOMENT, ticking=False)
+        if not self.dispatcher.paused:
+            self.stalls.check()
+
+
+def _serial(message: Message) -> object:
+    return message.id if message.serial is None else message.serial

@@ -1,0 +1,228 @@
+"""Acks, releases and lease renewals on their way to the broker."""
+
+import asyncio
+from collections.abc import Callable, Mapping, Sequence
+from itertools import groupby
+from operator import attrgetter
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from ..errors import AckError, PubSubError, UnavailableError
+from ..runtime.failures import as_pubsub_error, caused, guarded
+from ..runtime.waiting import Signal, backoff
+from ..transport import Message
+from .held import ACKING, AWAY, DONE, Held
+from .scope import Scope
+
+OUTAGE_PATIENCE = 60.0
+"""For how many seconds an ack or release is tried while the broker is out. After that the event simply comes again."""
+
+REFUSAL_PATIENCE = 600.0
+"""The same for an ack that is refused in passing, as one is until the earlier events of its ordering key are acked."""
+
+_by_seq = attrgetter("seq")
+
+
+class _Release(NamedTuple):
+    """A copy, because the event may be back and running, under a new receipt, before this is sent."""
+
+    message: Message
+    not_before: float
+    lapsed: bool
+    deadline: float
+
+
+class Receipts:
+    """Sends one request at a time, acks first.
+
+    An ordered broker repeats whatever follows a released event, and a renewal that overtook a release would undo it.
+    `confirmed` is told of the acks that the broker took. `refused` is told of each other one, and returns whether a
+    callback hears of it.
+    """
+
+    def __init__(
+        self, scope: Scope, confirmed: Callable[[Sequence[Held]], None], refused: Callable[[Held, PubSubError], bool]
+    ) -> None:
+        self._scope = scope
+        self._feed = scope.feed
+        self._now = scope.runtime.loop.time
+        self._confirmed = confirmed
+        self._refused = refused
+        self._acks: list[Held] = []
+        self._patience = self._byte_patience = 0
+        """How many more acks, or bytes of them, may gather before they are sent in a hurry."""
+        self._releases: list[_Release] = []
+        self._renewals: list[Held] = []
+        self._superseded: set[Held] = set()
+        self._task: asyncio.Task[None] | None = None
+        self._hurried = False
+        self._nudge = Signal()
+        self.stopped = False
+        self.releasing = 0
+        self.doubted: dict[Held, float] = {}
+        """When to give up each ack that has failed in passing."""
+
+    @property
+    def idle(self) -> bool:
+        return self._task is None
+
+    def ack(self, held: Held) -> None:
+        self._acks.append(held)
+        self._patience -= 1
+        self._byte_patience -= held.size
+        if self._task is None:
+            self._start()
+        elif (self._patience <= 0 or self._byte_patience <= 0) and not self._hurried:
+            self.hurry()
+
+    def ack_again(self, held: Held) -> None:
+        """Note that a message has a new receipt, so that an ack in flight with the old one does not count."""
+        self._superseded.add(held)
+        self.hurry()
+
+    def release(self, held: Held, not_before: float, *, lapsed: bool = False) -> None:
+        if self.stopped:
+            return
+        message = replace(held.message, attempt=held.attempt)
+        self._releases.append(_Release(message, not_before, lapsed, self._now() + OUTAGE_PATIENCE))
+        self.releasing += 1
+        self._start()
+        self.hurry()
+
+    def renew(self, due: list[Held]) -> None:
+        self._renewals += due
+        self._start()
+
+    def hurry(self) -> None:
+        """Send what has gathered without waiting for more."""
+        self._hurried = True
+        self._nudge.notify()
+
+    def stop(self) -> None:
+        """Send no more. What was not sent comes again when its lease ends."""
+        self.stopped = True
+        if self._task is not None:
+            self._task.cancel()
+        self._task, self.releasing = None, 0
+        unsent = [held for held in self._scope.ledger.held.values() if held.stage is ACKING]
+        self._give_up_acks(dict.fromkeys(unsent, PubSubError("The subscription was closed first.")))
+        self._scope.progress.notify()
+
+    def _start(self) -> None:
+        if self._task is None and not self.stopped:
+            self._task = self._scope.runtime.spawn(self._run())
+
+    async def _run(self) -> None:
+        pauses = backoff(0.05, 1.0)
+        while self._acks or self._releases or self._renewals:
+            self._hurried = False
+            if not (await self._send_acks() and await self._send_releases() and await self._send_renewals()):
+                self._give_up_releases()
+                await asyncio.sleep(next(pauses))
+            elif pause := (next(pauses) if self.doubted else self._feed.terms.ack_spacing):
+                await self._nudge.until(lambda: self._hurried, pause)
+        self._task = None
+        self._scope.progress.notify()
+
+    async def _send_acks(self) -> bool:
+        """Like its two siblings, return whether the broker could be reached."""
+        window = self._scope.ledger.window
+        self._patience, self._byte_patience = window.messages // 4, window.bytes // 4
+        if not self._acks:
+            return True
+        batch, self._acks = self._acks, []
+        batch.sort(key=_by_seq)
+        self._superseded.clear()
+        reached, patience = True, REFUSAL_PATIENCE
+        try:
+            refusals = await guarded(self._ack(batch), "An ack")
+        except PubSubError as error:
+            reached, patience = not isinstance(error, UnavailableError), OUTAGE_PATIENCE
+            refusals = dict.fromkeys(batch, error)
+        if refusals or self._superseded or self.doubted:
+            batch = self._sort_out(batch, refusals, patience)
+        self._confirmed(batch)
+        self._scope.progress.notify()
+        return reached
+
+    async def _ack(self, batch: list[Held]) -> dict[Held, PubSubError]:
+        refusals = await self._feed.ack([held.message.receipt for held in batch]) or {}
+        return {batch[position]: as_pubsub_error(error, "An ack") for position, error in refusals.items()}
+
+    def _sort_out(self, batch: list[Held], refusals: Mapping[Held, PubSubError], patience: float) -> list[Held]:
+        """Try again or give up the acks that did not count, and return the others."""
+        now = self._now()
+        taken, lost = [], {}
+        for held in batch:
+            refusal = refusals.get(held)
+            passing = isinstance(refusal, UnavailableError) and now < self.doubted.setdefault(held, now + patience)
+            if passing or held in self._superseded:
+                self._acks.append(held)
+                self._patience = 0  # the next ack may be the one that this one waits for
+                continue
+            self.doubted.pop(held, None)
+            if refusal is None:
+                taken.append(held)
+            else:
+                lost[held] = refusal
+        self._give_up_acks(lost)
+        return taken
+
+    def _give_up_acks(self, lost: Mapping[Held, PubSubError]) -> None:
+        if unheard := [refusal for held, refusal in lost.items() if not self._refused(held, refusal)]:
+            message = f"{len(unheard)} ack(s) on {self._scope.spec} failed, so the events may come again. {unheard[0]}"
+            self._scope.report(caused(AckError(message), unheard[0]))
+
+    async def _send_releases(self) -> bool:
+        batch, self._releases = self._releases, []
+        for lapsed, releases in [(lapsed, list(some)) for lapsed, some in groupby(batch, attrgetter("lapsed"))]:
+            try:
+                await guarded(self._release(releases, lapsed), f"A release on {self._scope.spec}")
+            except UnavailableError:
+                self._releases[:0] = batch
+                return False
+            except PubSubError as error:
+                self._scope.report(error)
+            batch = batch[len(releases) :]
+            self._released(len(releases))
+        return True
+
+    async def _release(self, releases: list[_Release], lapsed: bool) -> None:
+        now = self._now()
+        messages = [replace(one.message, delay=max(0.0, one.not_before - now)) for one in releases]
+        await (self._feed.abandon if lapsed else self._feed.release)(messages)
+
+    def _give_up_releases(self) -> None:
+        now = self._now()
+        timely = [release for release in self._releases if now < release.deadline]
+        if late := len(self._releases) - len(timely):
+            self._releases = timely
+            self._released(late)
+            message = f"{late} event(s) on {self._scope.spec} could not be released, and come again as leases end."
+            self._scope.report(AckError(message))
+
+    def _released(self, count: int) -> None:
+        self.releasing -= count
+        self._scope.progress.notify()
+
+    async def _send_renewals(self) -> bool:
+        batch = [held for held in dict.fromkeys(self._renewals) if held.stage is not AWAY and held.stage is not DONE]
+        self._renewals = []
+        try:
+            if batch:
+                await guarded(self._extend(batch), f"Renewing leases on {self._scope.spec}")
+        except UnavailableError:
+            self._renewals += batch
+            return False
+        except PubSubError as error:
+            self._scope.report(error)
+        return True
+
+    async def _extend(self, batch: list[Held]) -> None:
+        asked_at = self._now()
+        await self._feed.extend([held.message.receipt for held in batch])
+        expires_at = asked_at + (self._feed.terms.lease or 0.0)
+        for held in batch:
+            if asked_at < held.expires_at < expires_at:  # a lease that had lapsed may be another worker's by now
+                held.expires_at = expires_at

@@ -1,0 +1,62 @@
+"""What goes back to the broker: after which delay, and what is remembered of it."""
+
+from collections.abc import Callable
+
+from ..errors import MAX_RETRY_AFTER
+from . import retry
+from .held import RETRYING, Held
+from .receipts import Receipts
+from .repeats import Returns
+from .scope import Scope
+
+KEEP_PLACE = 30.0
+"""For how many seconds a released event keeps its place in its run."""
+
+KEEP_PLACE_OVERTAKEN = 1.0
+"""The same, once an ordered broker has sent a later event of the run: the released one has likely gone elsewhere."""
+
+
+class Releasing:
+    """`note_release` is told until when the later messages of a released one's key are expected again."""
+
+    def __init__(self, scope: Scope, receipts: Receipts, note_release: Callable[[Held, float], None]) -> None:
+        self.returns = Returns()
+        self._scope = scope
+        self._receipts = receipts
+        self._note_release = note_release
+        self._delayed: dict[str, float] = {}
+        """By key, when the delay of an event that was released early ends. Its followers are given the same."""
+
+    def via_broker(self, held: Held) -> bool:
+        """Whether a retry goes through the broker. An observer's concerns no one else, so it stays in process."""
+        in_group = self._scope.spec.group is not None
+        return held.message.receipt is not None and in_group and self._scope.feed.terms.retries != "here"
+
+    def release(self, held: Held, *, lapsed: bool) -> None:
+        now = self._scope.runtime.loop.time()
+        key = held.message.key or held.event.run_id
+        not_before = self._delayed.get(key, now)
+        if held.stage is RETRYING and held.timer is not None and held.timer.when() > max(now, not_before):
+            not_before = held.timer.when()
+            if self._scope.spec.ordered or self._scope.feed.terms.withholds_runs:
+                self._delayed[key] = not_before
+        self._send(held, max(now, not_before), lapsed)
+
+    def refuse(self, held: Held) -> None:
+        delay = retry.refusal_delay(self.returns.refuse(held))
+        self._send(held, self._scope.runtime.loop.time() + delay, lapsed=False)
+
+    def note_return(self, held: Held) -> None:
+        if held.message.receipt is not None:
+            self.returns.note(held)
+
+    def tidy(self) -> None:
+        now = self._scope.runtime.loop.time()
+        self._delayed = {key: until for key, until in self._delayed.items() if until > now}
+
+    def _send(self, held: Held, not_before: float, lapsed: bool) -> None:
+        terms = self._scope.feed.terms
+        if terms.withholds_runs:
+            self._note_release(held, not_before + (MAX_RETRY_AFTER if terms.retries == "broker" else KEEP_PLACE))
+        for copy in (held, *held.twins):
+            self._receipts.release(copy, not_before, lapsed=lapsed)
