@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 from .backends.emitter import EventEmitterPubSub
 from .base import PubSub
+from .bus import Bus
 from .callback import Settle, adapt_callback
-from .delivery.bus import Bus
 from .errors import (
     AccessError,
     AckError,
@@ -23,8 +23,11 @@ from .errors import (
     UnavailableError,
 )
 from .event import Event
+from .formats import Format
+from .leases import LeaseProvider, LeaseResult
 from .options import BatchOptions, RetryPolicy
-from .reports import DeadLetter, Health, SubscriptionHealth
+from .reports import DeadLetter, Health, RunningCall, SubscriptionHealth
+from .router import Router
 from .threads import in_thread
 from .transport import Message
 from .url import connect
@@ -34,6 +37,7 @@ if TYPE_CHECKING:
     from .backends.google import GoogleCloudPubSub, PushOptions
     from .backends.redis import RedisServerCache, RedisStreamsPubSub
     from .backends.unix import UnixSocketPubSub
+    from .blocking import SyncBus, connect_sync
     from .replay import InMemoryServerCache, ServerCache
 
 __all__ = [
@@ -48,12 +52,15 @@ __all__ = [
     "DeadLetter",
     "Event",
     "EventEmitterPubSub",
+    "Format",
     "GapError",
     "GoogleCloudPubSub",
     "Health",
     "InMemoryServerCache",
     "InvalidEventError",
     "LeaseLostError",
+    "LeaseProvider",
+    "LeaseResult",
     "Message",
     "NotFoundError",
     "PubSub",
@@ -64,13 +71,17 @@ __all__ = [
     "Reject",
     "Retry",
     "RetryPolicy",
+    "Router",
+    "RunningCall",
     "ServerCache",
     "Settle",
     "SubscriptionHealth",
+    "SyncBus",
     "UnavailableError",
     "UnixSocketPubSub",
     "adapt_callback",
     "connect",
+    "connect_sync",
     "in_thread",
     "with_caching",
 ]
@@ -86,6 +97,8 @@ _LAZY = {
     "UnixSocketPubSub": ".backends.unix",
     "InMemoryServerCache": ".replay",
     "ServerCache": ".replay",
+    "SyncBus": ".blocking",
+    "connect_sync": ".blocking",
 }
 
 if not TYPE_CHECKING:  # or a type checker would accept any misspelt name

@@ -1,14 +1,19 @@
 """The contract that every backend follows."""
 
+import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager
 from types import TracebackType
 from typing import Any, Literal, Self, Unpack
 
 from .callback import Callback, logger
-from .errors import ConfigurationError
+from .errors import ConfigurationError, PubSubError
 from .event import Event
-from .options import ReplayOptions, SubscribeOptions, check_count
+from .filters import FilterChoice
+from .formats import FormatChoice
+from .leases import LeaseProvider, LeaseResult, hold_lease
+from .options import ReplayOptions, SubscribeOptions, check_callable, check_count, check_name, check_type
 from .stream import EventStream
 
 Mode = Literal["pull", "push"]
@@ -54,6 +59,31 @@ class PubSub(ABC):
         """Whether topics have a log, which numbers their events and can replay them."""
         return False
 
+    @property
+    def redelivers_unacked(self) -> bool:
+        """Whether a dead worker's event comes again."""
+        return False
+
+    async def publish_many(
+        self, topic: str, events: Iterable[Event | Mapping[str, Any]], **options: Any
+    ) -> list[Event]:
+        """Check all the events, send them in order, and return them stamped.
+
+        If some are not confirmed, the error has them in `unsent`, ready to publish again.
+        """
+        check_events(events)
+        stamped = [Event.create(event) for event in events]
+        for event in stamped:
+            event.to_json()
+        sent: list[Event] = []
+        try:
+            for event in stamped:
+                sent.append(await self.publish(topic, event, **options))
+        except PubSubError as error:
+            error.unsent = stamped[len(sent) :]
+            raise
+        return sent
+
     async def init(self, topic: str, group: str | None = None) -> None:
         """Create a topic and group ahead of any worker, so that early events are kept."""
         return
@@ -62,8 +92,12 @@ class PubSub(ABC):
         """Delete all that is retained for a finished topic. Failures are logged, never raised."""
         return
 
-    async def get_history(self, topic: str, offset: int = 0) -> list[Event]:
-        """Return the stored events from that index, inclusive."""
+    async def trim_topic(self, topic: str, run_id: str, *, keep: Callable[[Event], object] | None = None) -> None:
+        """Drop a run's stored events, but for those that `keep` is true of. Failures are logged, never raised."""
+        return
+
+    async def get_history(self, topic: str, offset: int = 0, limit: int | None = None) -> list[Event]:
+        """Return up to `limit` stored events from that index, inclusive."""
         return []
 
     async def subscribe_with_replay(self, topic: str, callback: Callback, **options: Unpack[ReplayOptions]) -> None:
@@ -76,29 +110,57 @@ class PubSub(ABC):
         """Like `subscribe_with_replay`, from that index on. Without a log it is a plain `subscribe`."""
         check_replay(offset, options)
         if offset > 0:
-            logger.warning(
-                "%s keeps no history, so offset %d of topic %r is ignored and only live events arrive. "
-                "Wrap it in with_caching to replay.",
-                type(self).__name__,
-                offset,
-                topic,
-            )
+            self._warn_of_no_history(topic, offset)
         await self.subscribe(topic, callback, **options)
 
-    def stream(self, topic: str, *, group: str | None = None, offset: int | None = None) -> EventStream:
+    def stream(
+        self,
+        topic: str,
+        *,
+        group: str | None = None,
+        offset: int | None = None,
+        format: FormatChoice = "event",
+        filter: FilterChoice | None = None,
+    ) -> EventStream:
         """Read events one at a time: `async with bus.stream(topic) as events: async for event in events`."""
         if offset is not None:
             check_replay(offset, {"group": group})
+        # A custom backend is passed only what was given.
+        given = {"group": group, "format": None if format == "event" else format, "filter": filter}
+        options: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
 
         async def subscribe(reader: Callback) -> None:
-            if offset is not None:
-                await self.subscribe_from_offset(topic, offset, reader)
-            elif group is not None:
-                await self.subscribe(topic, reader, group=group)
-            else:
-                await self.subscribe(topic, reader)
+            if offset is None:
+                await self.subscribe(topic, reader, **options)
+                return
+            if offset == 0 and not self.supports_offsets:
+                self._warn_of_no_history(topic, offset)
+            await self.subscribe_from_offset(topic, offset, reader, **options)
 
         return EventStream(subscribe, lambda reader: self.unsubscribe(topic, reader))
+
+    async def acquire_lease(self, key: str, owner: str, ttl: float) -> LeaseResult:
+        """Take a lease that is free, for `ttl` seconds. Its holder may acquire it again."""
+        return await self._lease_provider().acquire_lease(key, owner, ttl)
+
+    async def get_lease_owner(self, key: str) -> str | None:
+        return await self._lease_provider().get_lease_owner(key)
+
+    async def release_lease(self, key: str, owner: str) -> None:
+        """Free a lease. If `owner` does not hold it, do nothing."""
+        await self._lease_provider().release_lease(key, owner)
+
+    async def renew_lease(self, key: str, owner: str, ttl: float) -> bool:
+        """Keep a lease for `ttl` from now. `False` if `owner` has lost it."""
+        return await self._lease_provider().renew_lease(key, owner, ttl)
+
+    async def transfer_lease(self, key: str, from_owner: str, to_owner: str, ttl: float) -> bool:
+        """Hand a lease over with no moment at which it is free. `False` if `from_owner` has lost it."""
+        return await self._lease_provider().transfer_lease(key, from_owner, to_owner, ttl)
+
+    def hold_lease(self, key: str, ttl: float = 30.0) -> AbstractAsyncContextManager[str]:
+        """Wait for a lease, renew it and release it. A loss cancels the block and raises `LeaseLostError`."""
+        return hold_lease(self, key, ttl)
 
     async def aclose(self, timeout: float | None = None) -> None:
         """Stop intake, let running callbacks finish within `timeout`, and free everything."""
@@ -111,6 +173,38 @@ class PubSub(ABC):
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         await self.aclose()
+
+    def _lease_provider(self) -> LeaseProvider:
+        raise ConfigurationError(
+            f"{type(self).__name__} has no leases of its own. Wrap it: with_caching(bus, RedisServerCache(url))."
+        )
+
+    def _warn_of_no_history(self, topic: str, offset: int) -> None:
+        logger.warning(
+            "%s keeps no history, so offset %d of topic %r is ignored and only live events arrive. "
+            "Wrap it in with_caching to replay.",
+            type(self).__name__,
+            offset,
+            topic,
+        )
+
+
+def check_events(events: object) -> None:
+    if isinstance(events, Event | Mapping | str | bytes) or not isinstance(events, Iterable):
+        raise ConfigurationError(f"publish_many takes a list of events, not a {type(events).__qualname__}.")
+
+
+def check_history(topic: str, offset: int, limit: int | None) -> None:
+    check_name("topic", topic)
+    check_count("offset", offset, least=0)
+    check_count("limit", limit, least=0, optional=True)
+
+
+def check_trim(run_id: str, keep: object) -> None:
+    check_type("run_id", run_id, str)
+    check_callable("keep", keep)
+    if inspect.iscoroutinefunction(keep):
+        raise ConfigurationError("keep must be a plain function, not an async one.")
 
 
 def check_replay(offset: int, options: Mapping[str, object]) -> None:

@@ -1,5 +1,6 @@
 """What a built-in backend tells of itself: its health and its dead letters."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -54,9 +55,10 @@ class Health:
 
 @dataclass(frozen=True, slots=True)
 class DeadLetter:
-    """What a group gave up. For a message that is no event, `event` is `None` and `raw` has its bytes."""
+    """What a group gave up. `raw` and `attributes` are the message's own. If that is no event, `event` is `None`."""
 
     id: str
     event: Event | None
     error: str
     raw: bytes = field(default=b"", repr=False)
+    attributes: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)

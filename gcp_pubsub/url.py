@@ -9,7 +9,7 @@ from urllib.parse import SplitResult, parse_qsl, unquote, urlencode, urlsplit
 
 import msgspec
 
-from .delivery.bus import Bus
+from .bus import Bus
 from .errors import ConfigurationError
 from .options import check_type
 

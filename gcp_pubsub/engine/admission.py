@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from msgspec.structs import replace
 
-from ..errors import GapError, InvalidEventError, PubSubError
+from ..errors import InvalidEventError, PubSubError
+from ..runtime.quota import overflow_error
 from ..stream import QUEUE_BYTES, QUEUE_EVENTS
 from ..transport import Message
 from .dispatcher import Dispatcher
@@ -55,7 +57,7 @@ class Admission:
         ledger, wanted, returns = self._ledger, self._filter, self._returns
         records, undecoded = ledger.held, ledger.undecoded
         renew_at, expires_at = self._lease()
-        unusual = returns.tallies or returns.refusals
+        unusual = bool(returns.tallies or returns.refusals or ledger.away)
         ledger.received += len(messages)
         for message in messages:
             if wanted is not None and not wanted.matches(message.attributes):
@@ -74,7 +76,7 @@ class Admission:
             ledger.bytes += held.size
             undecoded.append(held)
         sole = self._roster.sole
-        if sole is None or sole.gate is not None or ledger.away or unusual:
+        if sole is None or sole.gate is not None or unusual:
             self.decode_all()
         else:
             sole.wake()
@@ -168,10 +170,9 @@ class Admission:
         tally = Tally.of(original)
         if original.stage is AWAY:
             self._count(original, arrival.message, tally)
-            try:
-                original.event = read(self._codec, original.message)  # a callback may have changed its data
-            except InvalidEventError:
-                original.event = replace(original.event, delivery_attempt=original.message.attempt)
+            original.event = replace(original.event, delivery_attempt=original.message.attempt)
+            with suppress(InvalidEventError):  # a callback may have changed its data
+                original.event = replace(original.event, data=self._codec.decode(original.message).data)
             self._dispatcher.welcome_back(original)
             if arrival.message.fault is not None:
                 self._dispatcher.give_up(original, arrival.message.fault)
@@ -228,10 +229,3 @@ class Admission:
             self._overflowing = True
             self._gap(overflow_error(self._scope.spec))
         return True
-
-
-def overflow_error(queue: object) -> GapError:
-    return GapError(
-        f"The queue of {queue} is at its cap of {QUEUE_EVENTS:,} events or {QUEUE_BYTES // 2**20} MiB, so new events "
-        "are dropped until it has room. Handle them faster, or use a group on a broker."
-    )

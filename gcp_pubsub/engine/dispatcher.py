@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from ..callback import name_of
 from ..errors import AckError, CallbackError, InvalidEventError, PubSubError
+from ..event import Event
 from ..formats import Codec
 from ..runtime.failures import about, caused
 from ..transport import Message
@@ -122,7 +123,7 @@ class Dispatcher:
             member.wake()
         self.fail(held, member, None)
 
-    def revive(self, acked: Held, member: Member, event: Any) -> None:
+    def revive(self, acked: Held, member: Member, event: Event) -> None:
         """Honour a nack that came after an observer's event had been acked for want of a verdict."""
         if not member.left:
             message = replace(acked.message, receipt=None)
@@ -327,7 +328,7 @@ class Dispatcher:
         self.roster.moved_on(held.member, held)
 
     def _call_again(self, held: Held) -> None:
-        held.stage, held.failed, held.timer = WAITING, False, None
+        held.stage, held.failed = WAITING, False
         self.roster.requeue(held)
 
     def _park(self, held: Held, reason: str, member: Member | None) -> None:
@@ -373,7 +374,7 @@ class Dispatcher:
     def _confirmed(self, acked: Sequence[Held]) -> None:
         ledger, now = self._ledger, self._now()
         for held in acked:  # as `_done`, which would cost a call for each
-            held.stage, held.acked_at = DONE, now
+            held.stage, held.acked_at, held.ruling = DONE, now, None
             del ledger.held[held.key]
             ledger.bytes -= held.size
             if held.task is None:
@@ -390,7 +391,7 @@ class Dispatcher:
         return heard
 
     def _done(self, held: Held) -> None:
-        held.stage = DONE
+        held.stage, held.ruling = DONE, None
         del self._ledger.held[held.key]
         self._ledger.bytes -= held.size
         message = held.message
@@ -442,7 +443,12 @@ class Dispatcher:
 
     def _set_timer(self, held: Held, delay: float, action: Callable[[Held], None]) -> None:
         self._cancel_timer(held)
-        held.timer = self._scope.runtime.later(delay, action, held)
+        held.timer = self._scope.runtime.later(delay, self._ring, action, held)
+
+    @staticmethod
+    def _ring(action: Callable[[Held], None], held: Held) -> None:
+        held.timer = None
+        action(held)
 
     @staticmethod
     def _cancel_timer(held: Held) -> None:

@@ -206,7 +206,9 @@ class Engine:
         caller = calling.get()
         if caller is None or caller.task is None:
             return False
-        return any(s.ledger.held.get(caller.key) is caller or caller.member in (*s.members, *s.departed) for s in self.all())
+        return any(
+            s.ledger.held.get(caller.key) is caller or caller.member in (*s.members, *s.departed) for s in self.all()
+        )
 
     def _find(self, topic: str, caller: Caller) -> tuple[Subscription, Member] | None:
         for subscription in self._joinable(topic, caller.settings.group):

@@ -53,6 +53,22 @@ class Direct(Message, frozen=True, gc=False):
     local: bool = False
     """Whether it is `local_only`, and so is never given to a transport."""
 
+    @classmethod
+    def of(cls, message: Message, event: Event | None, local: bool) -> "Direct":
+        """Its serial is its place in the order of publishing."""
+        return cls(
+            message.body,
+            message.id,
+            message.attributes,
+            message.key,
+            message.published_at,
+            serial=next_seq(),
+            topic=message.topic,
+            format=message.format,
+            event=event,
+            local=local,
+        )
+
 
 class Ruling(Struct):
     """What one call has said of its event. The first verdict wins."""

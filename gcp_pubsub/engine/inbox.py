@@ -9,7 +9,7 @@ from ..runtime.failures import about
 from ..transport import Message, Window
 from .admission import Admission
 from .dispatcher import Dispatcher
-from .held import OPEN, UNSTARTED, WAITING, Held
+from .held import OPEN, PARKING, RETRYING, UNSTARTED, WAITING, Held
 from .renewal import Renewal
 from .repeats import MOMENT, Repeats
 from .scope import Scope
@@ -64,6 +64,17 @@ class SubscriptionInbox:
         """Whether a publisher that puts messages itself should yield to the loop before it puts more."""
         return self._ledger.received % CROWD == 0 or self._batches or self._ledger.bytes > 2**24
 
+    @property
+    def capacity(self) -> int | None:
+        members = self.dispatcher.roster.members
+        if any(member.gate is not None for member in members):
+            return None
+        heads = [lane[0] for member in members for lane in member.lanes.values()]
+        if not any(member.ordered for member in members):
+            heads = list(self._ledger.held.values())
+        resting = sum(held.task is None and held.stage in (RETRYING, OPEN, PARKING) for held in heads)
+        return sum(member.settings.concurrency for member in members) + resting
+
     async def room(self) -> None:
         ledger = self._ledger
         if not ledger.vacancy.messages:
@@ -91,7 +102,7 @@ class SubscriptionInbox:
         self.admission.decode_all()
         for held in list(self._ledger.held.values()):
             if held.stage in UNSTARTED and held.message.receipt is not None:
-                self.dispatcher.forget(held)
+                self.dispatcher.give_back(held)
         for held in list(self._ledger.held.values()):
             self._ledger.set_apart(held)
         self.forget()

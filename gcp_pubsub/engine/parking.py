@@ -52,9 +52,7 @@ class Parking:
         self._scope.report(caused(CallbackError(message), error), held.event)
 
     def report_refused(self, held: Held, error: BaseException | None) -> None:
-        message = (
-            f"{_name(held)} on {self._scope.spec} is given up at attempt {held.attempt}. {KEPT_BY_THE_BROKER}"
-        )
+        message = f"{_name(held)} on {self._scope.spec} is given up at attempt {held.attempt}. {KEPT_BY_THE_BROKER}"
         self._scope.report(caused(CallbackError(message), error), held.event)
 
     async def _store(self, letter: Letter) -> None:

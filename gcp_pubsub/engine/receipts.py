@@ -106,7 +106,9 @@ class Receipts:
             self._task.cancel()
         self._task, self.releasing = None, 0
         unsent = [held for held in self._scope.ledger.held.values() if held.stage is ACKING]
-        self._give_up_acks(dict.fromkeys(unsent, PubSubError("The subscription was closed first.")))
+        # What an observer has not acked ends with its subscription, so it cannot come again.
+        lost = dict.fromkeys(unsent, PubSubError("The subscription was closed first."))
+        self._give_up_acks(lost, quietly=self._scope.spec.group is None)
         self._scope.progress.notify()
 
     def _start(self) -> None:
@@ -169,8 +171,9 @@ class Receipts:
         self._give_up_acks(lost)
         return taken
 
-    def _give_up_acks(self, lost: Mapping[Held, PubSubError]) -> None:
-        if unheard := [refusal for held, refusal in lost.items() if not self._refused(held, refusal)]:
+    def _give_up_acks(self, lost: Mapping[Held, PubSubError], *, quietly: bool = False) -> None:
+        unheard = [refusal for held, refusal in lost.items() if not self._refused(held, refusal)]
+        if unheard and not quietly:
             message = f"{len(unheard)} ack(s) on {self._scope.spec} failed, so the events may come again. {unheard[0]}"
             self._scope.report(caused(AckError(message), unheard[0]))
 

@@ -2,7 +2,8 @@
 
 import asyncio
 import copy
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 from ..errors import PubSubError
@@ -51,10 +52,20 @@ def copied(error: Error) -> Error:
         return error
 
 
-def about(error: Error, topic: str | None, group: str | None = None, event: Event | None = None) -> Error:
+def about(error: Error, topic: object, group: object = None, event: Event | None = None) -> Error:
     """Say what an error concerns, unless it says so already."""
-    if error.topic is None:
-        error.topic, error.group = topic, group
+    if error.topic is None and isinstance(topic, str):
+        error.topic, error.group = topic, group if isinstance(group, str) else None
     if event is not None and error.event_id is None:
         error.event_id, error.run_id, error.attempt = event.id, event.run_id, event.delivery_attempt
     return error
+
+
+@contextmanager
+def concerning(topic: object, group: object = None) -> Iterator[None]:
+    """Have the errors of a block say which topic and group they concern."""
+    try:
+        yield
+    except PubSubError as error:
+        about(error, topic, group)
+        raise

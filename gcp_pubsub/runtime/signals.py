@@ -3,7 +3,7 @@
 import os
 import signal
 import threading
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,12 +19,29 @@ _forking = threading.local()
 def caught() -> Iterator[AsyncIterator[signal.Signals]]:
     """Yield the signals as they come. A child that is forked meanwhile gets the earlier handlers back."""
     before = {number: signal.getsignal(number) for number in _SIGNALS}
-    with anyio.open_signal_receiver(*_SIGNALS) as signals:
-        _replaced.append(before)
-        try:
-            yield signals
-        finally:
-            del _replaced[-1:]
+    with anyio.open_signal_receiver(*_SIGNALS) as signals, _restored_in_children(before):
+        yield signals
+
+
+@contextmanager
+def handled(handler: Callable[[], object]) -> Iterator[None]:
+    """Like `caught`, for a main thread that runs no event loop."""
+    before = {number: signal.signal(number, lambda *_: handler()) for number in _SIGNALS}
+    try:
+        with _restored_in_children(before):
+            yield
+    finally:
+        for number, earlier in before.items():
+            signal.signal(number, earlier or signal.SIG_DFL)
+
+
+@contextmanager
+def _restored_in_children(handlers: dict[signal.Signals, Any]) -> Iterator[None]:
+    _replaced.append(handlers)
+    try:
+        yield
+    finally:
+        del _replaced[-1:]
 
 
 def _hold() -> None:

@@ -9,10 +9,7 @@ from opentelemetry import context, metrics, propagate, trace
 
 from ..callback import finish
 from ..errors import InvalidEventError
-from ..event import Event
-
-CARRIER = "traceContext"
-"""The top-level key in which an event carries its trace. In the body it passes through every broker and cache."""
+from ..event import TRACE_KEY, Event
 
 MAX_DESTINATIONS = 200
 """How many topics a bus names in metrics and span names. An SDK keeps a series for each, for good."""
@@ -21,6 +18,7 @@ _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.
 _NAME, _TEMPLATE = "messaging.destination.name", "messaging.destination.template"
 
 Labels = dict[str, str]
+Details = dict[str, str | int]
 
 
 class Telemetry:
@@ -54,12 +52,13 @@ class Telemetry:
         return None if stand_ins else cls(system)
 
     @contextmanager
-    def sending(self, topic: str, event: Event) -> Iterator[Event]:
-        """Span a publish, and yield the event with that span's context in it."""
-        labels, started, sent = self._labels("send", topic, None, event), perf_counter(), 1
+    def sending(self, topic: str, events: list[Event], *, carry: bool) -> Iterator[list[Event]]:
+        """Span a publish, and yield its events: with that span's context in them, if their format can `carry` it."""
+        labels, started, sent = self._labels("send", topic, None, events[0]), perf_counter(), len(events)
+        details = _details(events[0]) if len(events) == 1 else {"messaging.batch.message_count": len(events)}
         try:
-            with self._span(trace.SpanKind.PRODUCER, labels, topic, event):
-                yield with_current_trace(event)
+            with self._span(trace.SpanKind.PRODUCER, labels, topic, details):
+                yield list(map(with_current_trace, events)) if carry else events
         except InvalidEventError:
             sent = 0
             raise
@@ -77,7 +76,8 @@ class Telemetry:
             self._active.add(1, labels)
             token = context.attach(_context_of(event))
             try:
-                with self._span(trace.SpanKind.CONSUMER, outcome, topic, event):
+                details = _details(event) | {"gcp_pubsub.event.delivery_attempt": event.delivery_attempt}
+                with self._span(trace.SpanKind.CONSUMER, outcome, topic, details):
                     await finish(invoke(event))
             finally:
                 self._active.add(-1, labels)
@@ -109,21 +109,13 @@ class Telemetry:
         return labels
 
     @contextmanager
-    def _span(self, kind: trace.SpanKind, labels: Labels, topic: str, event: Event) -> Iterator[None]:
+    def _span(self, kind: trace.SpanKind, labels: Labels, topic: str, details: Details) -> Iterator[None]:
         """Span a block. If it fails, `labels` gets the error's type too."""
         name = f"{labels['messaging.operation.name']} {labels.get(_NAME) or labels.get(_TEMPLATE, '')}".rstrip()
-        attributes: dict[str, str | int] = {
-            **labels,
-            _NAME: topic,
-            "messaging.message.id": event.id,
-            "messaging.message.conversation_id": event.run_id,
-            "gcp_pubsub.event.type": event.type,
-        }
+        attributes: Details = {**labels, _NAME: topic, **details}
         links = []
-        if kind is trace.SpanKind.CONSUMER:
-            attributes["gcp_pubsub.event.delivery_attempt"] = event.delivery_attempt
-            if (creation := trace.get_current_span().get_span_context()).is_valid:
-                links.append(trace.Link(creation))
+        if kind is trace.SpanKind.CONSUMER and (creation := trace.get_current_span().get_span_context()).is_valid:
+            links.append(trace.Link(creation))
         with self._tracer.start_as_current_span(name, kind=kind, attributes=attributes, links=links) as span:
             try:
                 yield
@@ -138,11 +130,23 @@ class Telemetry:
 def with_current_trace(event: Event) -> Event:
     carrier: dict[str, str] = {}
     propagate.inject(carrier)
-    return replace(event, extra={**event.extra, CARRIER: carrier}) if carrier else event
+    return replace(event, extra={**event.extra, TRACE_KEY: carrier}) if carrier else event
+
+
+def _details(event: Event) -> Details:
+    return {
+        "messaging.message.id": event.id,
+        "messaging.message.conversation_id": event.run_id,
+        "gcp_pubsub.event.type": event.type,
+    }
 
 
 def _context_of(event: Event) -> context.Context:
-    carrier = event.extra.get(CARRIER)
+    """Ours is in the body, which passes through every broker and cache. Others write attributes, or CloudEvents'."""
+    carrier = event.extra.get(TRACE_KEY)
+    if carrier is None:
+        carrier = {name.removeprefix("googclient_"): value for name, value in event.attributes.items()}
+        carrier |= {name: event.extra[name] for name in ("traceparent", "tracestate") if name in event.extra}
     if isinstance(carrier, dict) and all(isinstance(value, str) for value in carrier.values()):
         return propagate.extract(carrier)
     return context.Context()

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from collections import deque
 from collections.abc import Callable, Iterator
 
 
@@ -48,3 +49,31 @@ def backoff(first: float = 0.1, longest: float = 5.0) -> Iterator[float]:
     while True:
         yield pause * random.uniform(0.5, 1.0)
         pause = min(longest, pause * 2)
+
+
+class Budget:
+    """A semaphore of bytes that serves in order."""
+
+    def __init__(self, total: int) -> None:
+        self._free = total
+        self._waiters: deque[tuple[asyncio.Future[None], int]] = deque()
+
+    async def take(self, cost: int) -> None:
+        if self._free > 0 and not self._waiters:
+            self._free -= cost
+            return
+        turn = asyncio.get_running_loop().create_future()
+        self._waiters.append((turn, cost))
+        try:
+            await turn
+        except asyncio.CancelledError:
+            self.give(0 if turn.cancelled() else cost)
+            raise
+
+    def give(self, cost: int) -> None:
+        self._free += cost
+        while self._waiters and (self._free > 0 or self._waiters[0][0].done()):
+            turn, wanted = self._waiters.popleft()
+            if not turn.done():
+                self._free -= wanted
+                turn.set_result(None)

@@ -44,7 +44,7 @@ class Terms(Struct, frozen=True, kw_only=True):
     """How much the process holds while the rest waits at the broker. `None` if nothing holds a backlog for the feed."""
     lease: float | None = None
     """For how many seconds a receipt holds after its arrival or an `extend`. `None` needs no renewal."""
-    retries: Literal["here", "held", "broker"] = "held"
+    retries: Literal["here", "held", "broker"] = "here"
     """A group's failed event is called again `here`; or is `held` for its delay, then released; or is released at once,
     to a `broker` that has a delay of its own."""
     withholds_runs: bool = False
@@ -69,6 +69,10 @@ class Inbox(Protocol):
     def vacancy(self) -> Window:
         """How much more the window has room for. Both numbers are 0 when it is full."""
 
+    @property
+    def capacity(self) -> int | None:
+        """How many runs the members can have at work or waiting out a retry. `None` if they batch, and so take any."""
+
     async def room(self) -> None:
         """Wait for a vacancy, or until a released message must be let back in: fetch only such if there is none."""
 
@@ -88,7 +92,7 @@ class Inbox(Protocol):
         """Ack and count messages that are not meant for this subscription."""
 
     def rewind(self) -> None:
-        """The group was sought. Forget what was acked and what has not started, so that all is new if it comes."""
+        """The group was sought. Release what has not started, and take all that comes from now on for new."""
 
     async def wait_for(self, message: Message) -> None:
         """Wait until no call of that message is running. One may run on after its ack."""

@@ -49,7 +49,10 @@ class Stored(Struct, frozen=True, gc=False):
 
 
 class Letter(Struct, frozen=True):
-    """A dead letter. A store keeps the message's `body`, `id`, `attributes`, `key`, `attempt` and `format`."""
+    """A dead letter. A store keeps the message's `body`, `id`, `attributes`, `key`, `attempt` and `format`.
+
+    Different events may share an id, so two letters may too.
+    """
 
     id: str
     """What `redrive` and `discard` know it by."""

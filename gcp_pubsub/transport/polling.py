@@ -33,11 +33,14 @@ class PollingFeed(Feed):
         """Take and return up to that many messages, in order. The one that passes `max_bytes` is the last.
 
         `max_messages` is 0 when the window is full, but for released messages that the engine expects back. Return
-        only those then, for the rest of their runs wait for them.
+        only those then, for the rest of their runs wait for them. Without leases or `held` retries it is never 0.
         """
 
     async def open(self) -> None:
-        """Take a place in the topic, so that later publishes are sure to arrive. Each `start` calls it."""
+        """Take a place in the topic, so that later publishes are sure to arrive. Each `start` calls it.
+
+        What it raises, `subscribe` raises. Only after a pause is it tried again.
+        """
         return
 
     async def rest(self, found: int) -> None:

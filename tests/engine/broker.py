@@ -5,21 +5,22 @@ import itertools
 from collections import Counter
 from dataclasses import dataclass
 
-from gcp_pubsub import DeadLetter, Event, InvalidEventError, PubSubError, UnavailableError
-from gcp_pubsub.delivery.bus import Bus
-from gcp_pubsub.delivery.publisher import Publisher
-from gcp_pubsub.delivery.runtime import Runtime
-from gcp_pubsub.delivery.seam import NO_EVENT, Delivery, Feed, Transport
+from gcp_pubsub import Bus, Event, PubSubError, UnavailableError
+from gcp_pubsub.transport import Feed, Message, Terms, Transport, Window
 
 
 @dataclass(eq=False)
-class Message:
+class Stored:
     payload: bytes
     run_id: str
     holder: "FakeFeed | None" = None
-    receipt: "tuple[Message, int] | None" = None
+    receipt: "tuple[Stored, int] | None" = None
     expiry: asyncio.TimerHandle | None = None
     deliveries: int = 0
+
+    @property
+    def data(self):
+        return Event.from_json(self.payload).data
 
     def free(self):
         if self.expiry:
@@ -51,10 +52,11 @@ class Queue:
                 other.free()
         self.wake()
 
-    def renew(self, message):
+    def renew(self, message, seconds=None):
         if message.expiry:
             message.expiry.cancel()
-        message.expiry = asyncio.get_running_loop().call_later(self.broker.lease, self._expire, message)
+        ends = self.take_back if seconds else self._expire
+        message.expiry = asyncio.get_running_loop().call_later(seconds or self.broker.lease, ends, message)
 
     def _expire(self, message):
         self.broker.expired += 1
@@ -71,7 +73,7 @@ class Queue:
             if run not in owners:
                 owners[run] = message.holder or self.feeds[next(self._turns) % len(self.feeds)]
             feed = owners[run]
-            if message.holder is None and feed in batches and load[feed] < feed.max_messages:
+            if message.holder is None and feed in batches and load[feed] < self.broker.window + feed.followers:
                 load[feed] += 1
                 message.deliveries += 1
                 message.holder, message.receipt = feed, (message, message.deliveries)
@@ -82,9 +84,12 @@ class Queue:
 
 
 class Broker:
-    def __init__(self, *, ordered=True, exactly_once=False, lease=10.0, latency=0.001, window=1000):
+    def __init__(
+        self, *, ordered=True, exactly_once=False, lease=10.0, latency=0.001, window=1000, counts=False, parks=True
+    ):
         self.ordered, self.exactly_once = ordered, exactly_once
         self.lease, self.latency, self.window = lease, latency, window
+        self.counts, self.parks = counts, parks
         self.queues = {}
         self.open_feeds = []
         self.errors = []
@@ -97,8 +102,8 @@ class Broker:
         """The calls that get no answer."""
 
     def bus(self, publish_timeout=60.0, close_timeout=8.0):
-        runtime = Runtime("fake", self.errors.append)
-        return Bus(runtime, FakeTransport(self, runtime, publish_timeout), close_timeout)
+        timeouts = {"publish_timeout": publish_timeout, "close_timeout": close_timeout}
+        return Bus(FakeTransport(self), on_error=self.errors.append, **timeouts)
 
     def queue(self, topic="t", name="g"):
         return self.queues.setdefault((topic, name), Queue(self))
@@ -106,7 +111,7 @@ class Broker:
     def store(self, topic, payload, run_id=""):
         for (name, _), queue in self.queues.items():
             if name == topic:
-                queue.messages.append(Message(payload, run_id))
+                queue.messages.append(Stored(payload, run_id))
                 queue.wake()
 
     def recover(self):
@@ -123,29 +128,33 @@ class Broker:
 
 
 class FakeFeed(Feed):
-    durable = True
-    ack_spacing = 0.02
-
-    def __init__(self, broker, inbox):
-        self.broker, self.inbox = broker, inbox
-        self.lease, self.max_messages = broker.lease, broker.window
-        self.ordered, self.confirms = broker.ordered, broker.exactly_once
-        self.name = (inbox.topic, inbox.group or self)
+    def __init__(self, broker, spec):
+        self.broker, self.spec = broker, spec
+        self.terms = Terms(
+            window=Window(broker.window),
+            lease=broker.lease,
+            retries="held",
+            withholds_runs=broker.ordered,
+            confirms_acks=broker.exactly_once,
+            parks=broker.parks,
+            ack_spacing=0.02,
+        )
+        self.name = (spec.topic, spec.group or self)
+        self.inbox = None
+        self.followers = 0
         broker.open_feeds.append(self)
 
     def receive(self, messages):
-        for message in messages:
-            size = len(message.payload)
-            try:
-                event = Event.from_json(message.payload)
-            except InvalidEventError as error:
-                self.inbox.put_invalid(
-                    Delivery(NO_EVENT, size, message.receipt, message, message, message.payload), error
-                )
-            else:
-                self.inbox.put([Delivery(event, size, message.receipt, event.id, message, message.payload)])
+        counts = self.broker.counts
+        self.inbox.put(
+            [
+                Message(m.payload, key=m.run_id, receipt=m.receipt, attempt=m.deliveries * counts, serial=m)
+                for m in messages
+            ]
+        )
 
-    async def start(self):
+    async def start(self, inbox):
+        self.inbox = inbox
         self.queue = self.broker.queue(*self.name)
         await self.broker.call("start")
         self.queue.feeds.append(self)
@@ -158,38 +167,45 @@ class FakeFeed(Feed):
 
     async def close(self):
         self.broker.open_feeds.remove(self)
-        if self.inbox.group is None and self.name in self.broker.queues:
+        if self.spec.group is None and self.name in self.broker.queues:
             for message in self.broker.queues.pop(self.name).messages:
                 message.free()
 
-    async def ack(self, deliveries):
+    async def ack(self, receipts):
         await self.broker.call("acks")
-        refused = {delivery: error for delivery in deliveries if (error := self._ack(delivery))}
+        refused = {place: error for place, receipt in enumerate(receipts) if (error := self._ack(receipt))}
         self.queue.wake()
         return refused
 
-    async def release(self, deliveries):
+    async def release(self, messages):
         await self.broker.call("release")
-        for message in self._current(deliveries):
-            self.queue.take_back(message)
+        for released in messages:
+            for message in self._current([released.receipt]):
+                if released.delay:
+                    self.queue.renew(message, released.delay)
+                else:
+                    self.queue.take_back(message)
 
-    async def extend(self, deliveries):
+    async def extend(self, receipts):
         await self.broker.call("extend")
-        for message in self._current(deliveries):
+        for message in self._current(receipts):
             self.queue.renew(message)
 
-    async def park(self, delivery, error):
+    async def park(self, letter):
         await self.broker.call("park")
-        event = None if delivery.event is NO_EVENT else delivery.event
-        self.queue.dead.append(DeadLetter(delivery.event.id, event, error, delivery.raw))
+        self.queue.dead.append(letter)
 
-    def _ack(self, delivery):
-        message = delivery.receipt[0]
-        if error := self.broker.refuse("ack", delivery.event):
+    def widen(self, followers):
+        self.followers = followers
+        self.queue.wake()
+
+    def _ack(self, receipt):
+        message = receipt[0]
+        if error := self.broker.refuse("ack", message):
             return error
-        if message.receipt != delivery.receipt:
-            return PubSubError("The receipt has expired.") if self.confirms else None
-        if self.confirms and self.ordered:
+        if message.receipt != receipt:
+            return PubSubError("The receipt has expired.") if self.terms.confirms_acks else None
+        if self.terms.confirms_acks and self.broker.ordered:
             first = next(other for other in self.queue.messages if other.run_id == message.run_id)
             if first is not message:
                 self.broker.out_of_order += 1
@@ -199,23 +215,24 @@ class FakeFeed(Feed):
         return None
 
     @staticmethod
-    def _current(deliveries):
-        return (d.receipt[0] for d in deliveries if d.receipt[0].receipt == d.receipt)
+    def _current(receipts):
+        return (receipt[0] for receipt in receipts if receipt[0].receipt == receipt)
 
 
 class FakeTransport(Transport):
-    def __init__(self, broker, runtime, publish_timeout):
+    def __init__(self, broker):
         self.broker = broker
-        self.publisher = Publisher(runtime, self._write, lambda key: f"topic {key[0]!r}", timeout=publish_timeout)
 
-    def send(self, topic, event, payload):
-        return self.publisher.send((topic, event.run_id), payload, len(payload), event.run_id)
+    def route(self, message):
+        return (message.topic, message.key), message.key
 
-    def attach(self, inbox):
-        return FakeFeed(self.broker, inbox)
+    async def send(self, destination, batch):
+        await self.broker.call("publish", destination)
+        for message in batch:
+            self.broker.store(message.topic, message.body, message.key)
 
-    async def flush(self):
-        await self.publisher.flush()
+    def attach(self, spec):
+        return FakeFeed(self.broker, spec)
 
     async def init(self, topic, group):
         await self.broker.call("init")
@@ -224,22 +241,18 @@ class FakeTransport(Transport):
     async def clear(self, topic):
         await self.broker.call("clear")
         for feed in list(self.broker.open_feeds):
-            if feed.inbox.topic == topic:
+            if feed.spec.topic == topic and feed.inbox:
                 feed.inbox.end(PubSubError(f"Topic {topic!r} was cleared."), deleted=True)
 
     async def dead_letters(self, topic, group, limit):
         return self.broker.queue(topic, group).dead[:limit]
 
     async def redrive(self, topic, group, ids):
-        raise NotImplementedError
+        queue = self.broker.queue(topic, group)
+        letters, queue.dead = queue.dead, []
+        queue.messages += [Stored(letter.message.body, letter.message.key) for letter in letters]
+        queue.wake()
+        return len(letters)
 
     async def discard(self, topic, group, ids):
         raise NotImplementedError
-
-    async def close(self):
-        self.publisher.close()
-
-    async def _write(self, key, payloads):
-        await self.broker.call("publish", key)
-        for payload in payloads:
-            self.broker.store(key[0], payload, key[1])

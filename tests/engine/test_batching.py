@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gcp_pubsub import BatchOptions, Event, EventEmitterPubSub
-from gcp_pubsub.delivery.batch import BatchPolicy
-from gcp_pubsub.delivery.seam import Delivery
+from gcp_pubsub import BatchOptions, Event, EventEmitterPubSub, Message
+from gcp_pubsub.engine.batch import BatchPolicy
+from gcp_pubsub.engine.held import Held, next_seq
 
 from .clock import now, virtual
 from .rig import Recorder, event
@@ -45,7 +45,7 @@ def test_each_event_has_one_fate_in_order_and_within_the_limits(options, durable
 
     for pause, data, idle in arrivals:
         time += pause
-        arrived[delivery := Delivery(Event("step", data, "r"), 1)] = time
+        arrived[delivery := Held(Message(b""), None, 0, next_seq(), 0, 0, Event("step", data, "r"))] = time
         dropped += policy.add(delivery, time)
         held, earliest = policy.buffer, released_at + (options.min_interval or 0)
         if durable and options.overflow is None:

@@ -155,7 +155,7 @@ async def test_a_message_that_is_no_event_is_reported_and_parked_with_its_bytes(
         await send(bus, 1)
         await bus.flush()
     assert worker.data == observer.data == [1]
-    assert [(letter.event, letter.raw) for letter in broker.queue().dead] == [(None, b"secret \xff")]
+    assert [(letter.readable, letter.message.body) for letter in broker.queue().dead] == [(False, b"secret \xff")]
     assert [type(error) for error in broker.errors] == [InvalidEventError] * 2
     assert "secret" not in str(broker.errors)
 

@@ -5,9 +5,9 @@ import asyncio
 import pytest
 
 from gcp_pubsub import AccessError, UnavailableError
-from gcp_pubsub.delivery.publisher import Publisher
-from gcp_pubsub.delivery.runtime import Runtime
-from gcp_pubsub.delivery.seam import Unreachable
+from gcp_pubsub.engine.publisher import Publisher
+from gcp_pubsub.runtime.tasks import Runtime
+from gcp_pubsub.transport import Unreachable
 
 from .clock import now, steps, virtual
 
@@ -19,12 +19,13 @@ class Wire:
         self.faults, self.requests, self.stored = list(faults), [], []
         runtime = Runtime("test")
         runtime.enter()
-        self.publisher = Publisher(runtime, self._write, lambda key: f"topic {key!r}", timeout=60, **limits)
+        self.publisher = Publisher(runtime, self._write, lambda payload: f"topic {payload[0]!r}", timeout=60, **limits)
 
     def send(self, item, key="k", run_id="r", size=1):
-        return self.publisher.send(key, item, size, run_id)
+        return self.publisher.send([item], lambda item: (key, run_id, (key, item), size))
 
-    async def _write(self, key, items):
+    async def _write(self, key, payloads):
+        items = [item for _, item in payloads]
         self.requests.append(items)
         await asyncio.sleep(10**6 if key == "stuck" else 1)
         if self.faults:
@@ -40,7 +41,7 @@ async def test_an_idle_key_sends_at_once_and_a_busy_one_gathers_within_the_limit
     await steps(1)
     assert wire.requests == [[0]]
     rest = [wire.send(n, size=200 if n == 5 else 1) for n in range(1, 7)]
-    assert await asyncio.gather(first, *rest) == list(range(7))
+    assert await asyncio.gather(first, *rest) == [[n] for n in range(7)]
     assert wire.requests == [[0], [1, 2, 3], [4], [5], [6]]
 
 
@@ -70,7 +71,7 @@ async def test_a_failure_takes_its_runs_waiting_publishes_with_it_and_a_later_on
     first = wire.send("a")
     await steps(1)
     outcomes = await asyncio.gather(first, wire.send("b"), wire.send("other", run_id="s"), return_exceptions=True)
-    assert [type(outcome) for outcome in outcomes] == [type(fault), type(fault), int]
+    assert [type(outcome) for outcome in outcomes] == [type(fault), type(fault), list]
     await wire.send("c")
     assert wire.stored == ["other", "c"]
 
@@ -92,7 +93,7 @@ async def test_a_cancellation_leaked_by_the_transport_fails_the_publish_instead_
     wire = Wire(asyncio.CancelledError())
     with pytest.raises(UnavailableError, match="cut off"):
         await wire.send("a")
-    assert await wire.send("b") == 0
+    assert await wire.send("b") == [0]
 
 
 @virtual
@@ -102,5 +103,5 @@ async def test_publishes_wait_at_the_byte_cap_and_no_state_is_kept_for_a_run():
     await asyncio.sleep(0.5)
     assert len(wire.requests) == 10
     await wire.publisher.flush()
-    assert [outcome.result() for outcome in outcomes] == list(range(500))
-    assert wire.publisher._lines == {}
+    assert [outcome.result() for outcome in outcomes] == [[n] for n in range(500)]
+    assert wire.publisher._lines() == []

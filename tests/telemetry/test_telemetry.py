@@ -17,7 +17,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from gcp_pubsub import InMemoryServerCache, InvalidEventError, PushOptions, RetryPolicy, connect, with_caching
-from gcp_pubsub.delivery.telemetry import MAX_DESTINATIONS
+from gcp_pubsub.runtime.telemetry import MAX_DESTINATIONS
 from tests.support.servers import free_port
 from tests.support.waiting import until
 

@@ -1,0 +1,50 @@
+"""The bus within one process."""
+
+import asyncio
+from collections.abc import Sequence
+
+from ...base import Mode
+from ...bus import Bus
+from ...engine.held import Direct
+from ...engine.posting import Post
+from ...event import Event
+from ...formats import EVENT
+from ...leases import InMemoryLeases
+from ...runtime.tasks import ErrorHook
+from .hub import Hub
+
+__all__ = ["EventEmitterPubSub"]
+
+
+class EventEmitterPubSub(Bus):
+    """Delivers in process, with `data` by reference. Nothing outlives the process.
+
+    A group's members take turns in subscription order, and a group keeps its backlog while it has no members.
+    """
+
+    def __init__(
+        self, *, close_timeout: float = 8.0, publish_timeout: float = 60.0, on_error: ErrorHook | None = None
+    ) -> None:
+        self._hub = Hub()
+        super().__init__(self._hub, close_timeout=close_timeout, publish_timeout=publish_timeout, on_error=on_error)
+        self._leases = InMemoryLeases()
+
+    @property
+    def supported_modes(self) -> tuple[Mode, ...]:
+        return ("pull", "push")
+
+    async def _send(self, post: Post, events: Sequence[Event]) -> None:
+        """Nothing is ever on its way, so there is nothing to gather."""
+        if post.local_only:
+            await self._send_locally(post, events)
+            return
+        messages = [self._direct(post, event) for event in events]
+        if post.due is not None:
+            self._hub.timers.add(messages, post.due, post.delay)
+            return
+        for message in messages:
+            if self._hub.deliver(message):
+                await asyncio.sleep(0)
+
+    def _direct(self, post: Post, event: Event) -> Direct:
+        return Direct.of(post.message(event), event if post.codec is EVENT else None, post.local_only)

@@ -1,0 +1,301 @@
+"""The public face of the engine over a transport."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
+from datetime import datetime, timedelta
+from typing import Any, Literal, Unpack
+
+from .base import PubSub, check_events, check_history, check_replay, check_trim
+from .callback import Callback, logger
+from .engine.engine import Engine
+from .engine.held import Direct
+from .engine.history import History
+from .engine.host import BusHost
+from .engine.posting import Post, check_time
+from .engine.publisher import Publisher
+from .engine.reading import read_letter
+from .errors import ConfigurationError, PubSubError
+from .event import Event
+from .formats import EVENT, FormatChoice
+from .leases import LeaseProvider
+from .options import MAX_NAME, ReplayOptions, SubscribeOptions, check_count, check_name, check_type
+from .reports import DeadLetter, Health
+from .runtime.failures import about, concerning
+from .runtime.tasks import ErrorHook, Runtime
+from .transport import DeadLetterStore, Log, Seeker, Stored, Transport
+
+
+class Bus(PubSub):
+    """Order, retries, batching, formats and draining, over a `Transport` that moves bytes and receipts."""
+
+    def __init__(
+        self,
+        transport: Transport,
+        *,
+        close_timeout: float = 8.0,
+        publish_timeout: float = 60.0,
+        on_error: ErrorHook | None = None,
+    ) -> None:
+        check_type("transport", transport, Transport)
+        self._transport = transport
+        self._runtime = runtime = Runtime(transport.name, on_error)
+        self._publisher = Publisher(runtime, transport.send, lambda m: f"topic {m.topic!r}", timeout=publish_timeout)
+        self._engine = Engine(runtime, (self._publisher, transport), close_timeout)
+        self._log = transport if isinstance(transport, Log) else None
+        self._leases = transport if isinstance(transport, LeaseProvider) else None
+        transport.bind(BusHost(runtime, transport, self._publisher, self._engine.flush_outlets))
+
+    @property
+    def supports_native_batching(self) -> bool:
+        return True
+
+    @property
+    def supports_offsets(self) -> bool:
+        return self._log is not None
+
+    @property
+    def redelivers_unacked(self) -> bool:
+        return self._transport.redelivers_unacked
+
+    # Publishing
+
+    async def publish(
+        self,
+        topic: str,
+        event: Event | Mapping[str, Any],
+        *,
+        local_only: bool = False,
+        format: FormatChoice = "event",
+        attributes: Mapping[str, str] | None = None,
+        delay: float | timedelta | None = None,
+        at: datetime | None = None,
+    ) -> Event:
+        """Send an event and return it, stamped, once the broker has it.
+
+        With `delay` or `at` it joins its topic then, and never earlier. `local_only` reaches this bus's subscribers
+        alone and is never stored. A publish that is cancelled or times out may still have been sent.
+        """
+        try:
+            post = self._post(topic, format, local_only, delay, at)
+            event = post.codec.prepare(event, attributes)
+            if self._runtime.telemetry is None:
+                stored = await self._send(post, (event,))
+            else:
+                with self._runtime.telemetry.sending(topic, [event], carry=post.codec is EVENT) as (event,):
+                    stored = await self._send(post, (event,))
+        except PubSubError as error:
+            raise about(error, topic, None, event if isinstance(event, Event) else None)  # noqa: B904
+        return event if stored is None else post.confirmed(event, stored[0])
+
+    async def publish_many(
+        self,
+        topic: str,
+        events: Iterable[Event | Mapping[str, Any]],
+        *,
+        local_only: bool = False,
+        format: FormatChoice = "event",
+        attributes: Mapping[str, str] | None = None,
+        delay: float | timedelta | None = None,
+        at: datetime | None = None,
+    ) -> list[Event]:
+        """Check all the events, send them in order, and return them stamped.
+
+        If some are not confirmed, the error has them in `unsent`, ready to publish again.
+        """
+        try:
+            check_events(events)
+            post = self._post(topic, format, local_only, delay, at)
+            prepare = post.codec.prepare
+            stamped = [prepare(event, attributes) for event in events]
+            if self._runtime.telemetry is None or not stamped:
+                stored = await self._send(post, stamped)
+            else:
+                with self._runtime.telemetry.sending(topic, stamped, carry=post.codec is EVENT) as stamped:
+                    stored = await self._send(post, stamped)
+        except PubSubError as error:
+            raise about(error, topic, None, error.unsent[0] if error.unsent else None)  # noqa: B904
+        return post.all_confirmed(stamped, stored)
+
+    def _post(self, topic: str, format: FormatChoice, local_only: bool, delay: object, at: object) -> Post:
+        if type(topic) is not str or len(topic) > MAX_NAME // 4:
+            check_name("topic", topic)
+        self._runtime.enter()
+        if format == "event" and delay is None and at is None:
+            return Post(self._transport, topic, EVENT, local_only)
+        return Post.of(self._transport, topic, format, local_only, delay, at)
+
+    def _send(self, post: Post, events: Sequence[Event]) -> Awaitable[Sequence[Stored | None] | None]:
+        """The one step that every publish goes through. It checks all the events before it sends any."""
+        return self._send_locally(post, events) if post.local_only else self._publisher.send(events, post.pack)
+
+    async def _send_locally(self, post: Post, events: Sequence[Event]) -> None:
+        for message in [self._direct(post, event) for event in events]:
+            subscriptions = [s for s in self._engine.on(post.topic) if s.members and not s.feed.defer(message)]
+            for subscription in subscriptions:
+                subscription.inbox.put((message,))
+            if any(subscription.inbox.crowded for subscription in subscriptions):
+                await asyncio.sleep(0)
+
+    def _direct(self, post: Post, event: Event) -> Direct:
+        """Return the message for an event that stays in this process."""
+        return Direct.of(post.message(event), None, post.local_only)
+
+    # Subscribing
+
+    async def subscribe(self, topic: str, callback: Callback, **options: Unpack[SubscribeOptions]) -> None:
+        with concerning(topic, options.get("group")):
+            await self._engine.subscribe(topic, callback, options, self._transport.attach)
+
+    async def subscribe_from_offset(
+        self, topic: str, offset: int, callback: Callback, **options: Unpack[ReplayOptions]
+    ) -> None:
+        if self._log is None:
+            await super().subscribe_from_offset(topic, offset, callback, **options)
+            return
+        check_replay(offset, options)
+        with concerning(topic):
+            await self._engine.subscribe(topic, callback, options, self._transport.attach, offset)
+
+    async def unsubscribe(self, topic: str, callback: Callback) -> None:
+        await self._engine.unsubscribe(topic, callback)
+
+    async def pause(self, topic: str | None = None) -> None:
+        """Stop a topic's intake, or all, and return unstarted events to their groups. Running calls finish."""
+        await self._engine.pause(topic, True)
+
+    async def resume(self, topic: str | None = None) -> None:
+        await self._engine.pause(topic, False)
+
+    async def flush(self) -> None:
+        await self._engine.flush()
+
+    async def aclose(self, timeout: float | None = None) -> None:
+        """Stop intake, return unstarted events, and let running callbacks finish; they may still publish.
+
+        At `timeout` the rest are cancelled and returned, which takes at most 2 s more. Closing goes on if the caller is
+        cancelled. Inside a callback this starts the close and returns, so that the callback can.
+        """
+        await self._engine.aclose(timeout)
+
+    async def serve(self) -> None:
+        """Run until SIGTERM or SIGINT, then close. Raise if a subscription fails for good or the last is deleted."""
+        await self._engine.serve(self.aclose)
+
+    async def _until_stopped(self) -> None:
+        """`serve` for a loop off the main thread, where another has the signals."""
+        await self._engine.until_stopped(self.aclose)
+
+    def health(self) -> Health:
+        """Return each subscription's state and counters, without I/O."""
+        return self._engine.health(self._publisher.trouble)
+
+    # Topics and groups
+
+    async def init(self, topic: str, group: str | None = None) -> None:
+        with concerning(topic, group):
+            check_name("topic", topic)
+            check_name("group", group, optional=True)
+            self._runtime.enter()
+            await self._transport.init(topic, group)
+
+    async def clear_topic(self, topic: str) -> None:
+        await quietly(self._runtime, topic, "cleared", lambda: self._clear(topic))
+
+    async def _clear(self, topic: str) -> None:
+        for subscription in self._engine.on(topic):
+            subscription.purge()
+        await self._transport.clear(topic)
+
+    async def seek(self, topic: str, group: str, to: datetime | Literal["earliest", "latest"]) -> None:
+        """Make a group handle all that was published from that time on. `"latest"` drops its backlog."""
+        with concerning(topic, group):
+            if isinstance(to, str) and to not in ("earliest", "latest"):
+                raise ConfigurationError(f"to must be a datetime, 'earliest' or 'latest', not {to[:40]!r}.")
+            if not isinstance(to, str):
+                check_time("to", to)
+            seeker = self._for_group(
+                topic, group, Seeker, "keeps no handled events to seek among. Use Google or Redis."
+            )
+
+            async def seek() -> None:
+                async with self._engine.rewinding(topic, group):
+                    await seeker.seek(topic, group, to)
+
+            await self._runtime.shielded(seek())
+
+    async def get_history(self, topic: str, offset: int = 0, limit: int | None = None) -> list[Event]:
+        with concerning(topic):
+            check_history(topic, offset, limit)
+            if self._log is None:
+                return []
+            self._runtime.enter()
+            return await History(self._runtime, self._log, self._engine.codecs).read(topic, offset, limit)
+
+    async def trim_topic(self, topic: str, run_id: str, *, keep: Callable[[Event], object] | None = None) -> None:
+        async def trim() -> None:
+            check_trim(run_id, keep)
+            if self._log is not None:
+                await History(self._runtime, self._log, self._engine.codecs).trim(topic, run_id, keep)
+
+        await quietly(self._runtime, topic, "trimmed", trim)
+
+    def _lease_provider(self) -> LeaseProvider:
+        if self._leases is None:
+            return super()._lease_provider()
+        self._runtime.enter()
+        return self._leases
+
+    # Dead letters
+
+    async def dead_letters(self, topic: str, group: str, limit: int = 100) -> list[DeadLetter]:
+        """Return up to `limit` of a group's dead letters, without removing them."""
+        with concerning(topic, group):
+            check_count("limit", limit)
+            letters = await self._letters(topic, group).dead_letters(topic, group, limit)
+        return [read_letter(letter, self._engine.codecs) for letter in letters]
+
+    async def redrive(self, topic: str, group: str, ids: Iterable[str] | None = None) -> int:
+        """Send dead letters, all by default, to that group again with their ids unchanged. Return how many.
+
+        Messages that are no events stay parked.
+        """
+        with concerning(topic, group):
+            return await self._letters(topic, group).redrive(topic, group, None if ids is None else _id_set(ids))
+
+    async def discard(self, topic: str, group: str, ids: Iterable[str]) -> int:
+        """Delete those dead letters. Return how many."""
+        with concerning(topic, group):
+            return await self._letters(topic, group).discard(topic, group, _id_set(ids))
+
+    def _letters(self, topic: str, group: str) -> DeadLetterStore:
+        lack = "gives no access to dead letters. Add the methods of DeadLetterStore to it."
+        store: DeadLetterStore = self._for_group(topic, group, DeadLetterStore, lack)
+        return store
+
+    def _for_group(self, topic: str, group: str, ability: type, lack: str) -> Any:
+        """Begin a call that concerns a group, and return the transport if it has that ability."""
+        check_name("topic", topic)
+        check_name("group", group)
+        self._runtime.enter()
+        if not isinstance(self._transport, ability):
+            raise ConfigurationError(f"This bus's transport ({self._transport.name}) {lack}")
+        return self._transport
+
+
+async def quietly(runtime: Runtime, topic: str, done: str, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    """Do upkeep as `clear_topic` promises: on past a cancellation, and with a failure logged, never raised."""
+    try:
+        check_name("topic", topic)
+        runtime.enter()
+        await runtime.shielded(work())
+    except Exception as error:
+        logger.warning("Topic %.300r could not be %s. %s", topic, done, error)
+
+
+def _id_set(ids: Iterable[str]) -> frozenset[str]:
+    if isinstance(ids, str):
+        return frozenset([ids])
+    chosen = list(ids) if isinstance(ids, Iterable) else [ids]
+    if not all(isinstance(one, str) for one in chosen):
+        raise ConfigurationError("ids must be a list of strings, such as [letter.id for letter in letters].")
+    return frozenset(chosen)

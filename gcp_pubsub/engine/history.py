@@ -1,0 +1,58 @@
+"""Reading and trimming a topic's log."""
+
+from collections.abc import AsyncGenerator, Callable, Mapping
+from contextlib import aclosing
+
+from ..errors import InvalidEventError
+from ..event import Event, digest
+from ..formats import Codec
+from ..runtime.failures import about
+from ..runtime.tasks import Runtime
+from ..transport import Log, Message
+from .reading import read_stored
+
+
+class History:
+    def __init__(self, runtime: Runtime, log: Log, codecs: Mapping[str, Codec]) -> None:
+        self._runtime = runtime
+        self._log = log
+        self._codecs = codecs
+
+    async def read(self, topic: str, offset: int, limit: int | None) -> list[Event]:
+        """Return the stored events, but for the unnumbered repeats that Mastra's nack appends."""
+        events: list[Event] = []
+        by_id: dict[str, list[Event]] = {}
+        async with aclosing(self._pages(topic, offset)) as pages:
+            async for page in pages:
+                for _, event in page:
+                    namesakes = by_id.setdefault(event.id, [])
+                    if event.index is not None or not any(digest(event) == digest(other) for other in namesakes):
+                        namesakes.append(event)
+                        events.append(event)
+                if limit is not None and len(events) >= limit:
+                    break
+        return events[:limit]
+
+    async def trim(self, topic: str, run_id: str, keep: Callable[[Event], object] | None) -> None:
+        async with aclosing(self._pages(topic, 0)) as pages:
+            async for page in pages:
+                if doomed := [m for m, event in page if event.run_id == run_id and not (keep and keep(event))]:
+                    await self._log.trim(topic, doomed)
+
+    async def _pages(self, topic: str, offset: int) -> AsyncGenerator[list[tuple[Message, Event]], None]:
+        pages = self._log.history(topic, offset)
+        try:
+            async for messages in pages:
+                yield [(message, event) for message in messages if (event := self._event(topic, message))]
+        finally:
+            if isinstance(pages, AsyncGenerator):
+                await pages.aclose()
+
+    def _event(self, topic: str, message: Message) -> Event | None:
+        try:
+            return read_stored(message, self._codecs)
+        except InvalidEventError as error:
+            entry = message.id if message.index is None else message.index
+            problem = f"Entry {entry} in the history of topic {topic!r} is no event, and is left out. {error}"
+            self._runtime.report(about(InvalidEventError(problem), topic))
+            return None

@@ -1,0 +1,105 @@
+"""How the events of one call to `publish` or `publish_many` travel."""
+
+import time
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from .. import formats
+from ..attributes import OWN_PREFIX
+from ..errors import ConfigurationError
+from ..event import Event
+from ..formats import Codec
+from ..options import check_seconds, check_type
+from ..transport import Message, Stored, Transport
+from .publisher import Packed
+
+MAX_DELAY = timedelta(days=30).total_seconds()
+
+DUE = OWN_PREFIX + "due"
+"""Makes a delayed event differ from its original, so that a callback can publish its own event again for later."""
+
+_OVERHEAD = 1300
+"""The most that an attribute adds to a request."""
+
+
+class Post(Struct, frozen=True, gc=False):
+    transport: Transport
+    topic: str
+    codec: Codec = formats.EVENT
+    local_only: bool = False
+    delay: float = 0.0
+    due: float | None = None
+
+    @classmethod
+    def of(
+        cls, transport: Transport, topic: str, format: object, local_only: bool, delay: object, at: object
+    ) -> "Post":
+        """Check a publish's options. A time that has passed is no delay."""
+        codec = formats.resolve(format)
+        if delay is None and at is None:
+            return cls(transport, topic, codec, local_only)
+        now = time.time()
+        seconds = _seconds(delay, at, now)
+        if seconds > MAX_DELAY:
+            raise ConfigurationError(
+                f"A delay is at most 30 days, not {seconds / 86400:,.1f}. Publish a reminder that delays it again."
+            )
+        if local_only:
+            raise ConfigurationError(
+                "A local_only event is never stored, so it cannot be delayed. Drop one of them."
+            )
+        if not transport.delays:
+            raise ConfigurationError(f"{type(transport).__name__} cannot delay events. Publish when the time comes.")
+        due = at.timestamp() if isinstance(at, datetime) else now + seconds
+        return cls(transport, topic, codec, False, seconds, due) if seconds > 0 else cls(transport, topic, codec)
+
+    def message(self, event: Event) -> Message:
+        """Encode an event, or raise `InvalidEventError`."""
+        message = self.codec.encode(event)
+        if self.due is not None and self.codec is formats.EVENT:
+            message = replace(message, attributes={**message.attributes, DUE: repr(self.due)})
+        return replace(message, topic=self.topic, format=self.codec.name, due=self.due)
+
+    def pack(self, event: Event) -> Packed[Message]:
+        return pack_message(self.transport, self.message(event))
+
+    def confirmed(self, event: Event, stored: Stored | None) -> Event:
+        """Return an event as its subscribers will know it. One that a cache has numbered keeps that index."""
+        if stored is None:
+            return event
+        if stored.index is not None and event.index is None:
+            event = replace(event, index=stored.index)
+        if stored.id is not None and self.codec.broker_ids:
+            keyless = event.run_id == event.id
+            event = replace(event, id=stored.id, run_id=stored.id if keyless else event.run_id)
+        return event
+
+    def all_confirmed(self, events: list[Event], stored: Sequence[Stored | None] | None) -> list[Event]:
+        return events if stored is None else list(map(self.confirmed, events, stored))
+
+
+def pack_message(transport: Transport, message: Message) -> Packed[Message]:
+    destination, sequence = transport.route(message)
+    return destination, sequence, message, len(message.body) + _OVERHEAD * len(message.attributes)
+
+
+def _seconds(delay: object, at: object, now: float) -> float:
+    if at is None:
+        delay = delay.total_seconds() if isinstance(delay, timedelta) else delay
+        check_seconds("delay", delay, zero=True)
+        assert isinstance(delay, int | float)
+        return delay
+    if delay is not None:
+        raise ConfigurationError("Give delay= or at=, not both.")
+    check_time("at", at)
+    assert isinstance(at, datetime)
+    return at.timestamp() - now
+
+
+def check_time(name: str, value: object) -> None:
+    check_type(name, value, datetime)
+    if isinstance(value, datetime) and value.utcoffset() is None:
+        raise ConfigurationError(f"{name} needs a time zone, or it could mean any of several moments. Add tzinfo=UTC.")
