@@ -1,7 +1,8 @@
 """Keeps a run that is stuck from filling the window and so stopping the others."""
 
 from ..errors import PubSubError
-from .held import NO_EVENT, Held
+from ..stream import QUEUE_EVENTS
+from .held import Held
 from .roster import Roster
 from .scope import Scope
 
@@ -33,7 +34,7 @@ class Stalls:
         if had_stuck or ledger.stuck:
             scope.feed.widen(ledger.followers)
             scope.progress.notify()
-        if stuck and not ledger.vacancy.messages:
+        if stuck and not ledger.vacancy.messages and (ledger.bytes >= window.bytes or ledger.followers >= QUEUE_EVENTS):
             self._report(max(stuck, key=len)[0])
         else:
             self.problem = None
@@ -41,7 +42,6 @@ class Stalls:
             self._reported.clear()
 
     def _report(self, head: Held) -> None:
-        assert head.event is not NO_EVENT
         self.problem = (
             f"Run {head.event.run_id!r} is stuck at event {head.event.id!r} on {self._scope.spec}, and the "
             f"{len(head.lane or ()) - 1:,} events behind it fill this worker's window, so other runs wait too. "
