@@ -4,14 +4,10 @@ import asyncio
 
 import pytest
 
-from gcp_pubsub import Event, PubSubError, Reject
+from gcp_pubsub import Event, PubSubError
 from gcp_pubsub.testing.contract.listeners import Listener
 from gcp_pubsub.testing.contract.rig import GROUP
-from tests.support.backends import on, step
-
-
-def reject(event):
-    raise Reject("no good")
+from tests.support.backends import on, reject, step
 
 
 @pytest.mark.parametrize("group", [GROUP, None])

@@ -14,6 +14,7 @@ from gcp_pubsub import (
     GoogleCloudPubSub,
     InMemoryServerCache,
     RedisStreamsPubSub,
+    Reject,
     UnixSocketPubSub,
     with_caching,
 )
@@ -34,6 +35,10 @@ def on(*backends):
 
 def step(data=None, run="run", **more):
     return {"type": "step", "run_id": run, "data": data, **more}
+
+
+def reject(event):
+    raise Reject("no good")
 
 
 class BackendRig(Rig):
@@ -67,6 +72,11 @@ class BackendRig(Rig):
     def open(self, **options):
         """Return a bus with these options, which is closed after the test."""
         return self.adopt(self.make(**options))
+
+    def open_with_timers(self, **options):
+        """Return a bus that can delay what it publishes to `topic`."""
+        bus = self.make_bare(**options, **({"timers": [self.topic]} if self.backend == "google" else {}))
+        return self.adopt(with_caching(bus, self.cache, should_cache=lambda topic: False) if self.cached else bus)
 
     def adopt(self, bus):
         self._buses.append(bus)
