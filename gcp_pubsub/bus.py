@@ -41,8 +41,8 @@ class Bus(PubSub):
         self._runtime = runtime = Runtime(transport.name, on_error)
         self._publisher = Publisher(runtime, transport.send, lambda m: f"topic {m.topic!r}", timeout=publish_timeout)
         self._engine = Engine(runtime, (self._publisher, transport), close_timeout)
-        self._log = transport if isinstance(transport, Log) else None
-        self._leases = transport if isinstance(transport, LeaseProvider) else None
+        self._log: Log | None = transport if isinstance(transport, Log) else None
+        self._leases: LeaseProvider | None = transport if isinstance(transport, LeaseProvider) else None
         transport.bind(BusHost(runtime, transport, self._publisher, self._engine.flush_outlets))
 
     @property
@@ -87,7 +87,7 @@ class Bus(PubSub):
             raise about(error, topic, None, event if isinstance(event, Event) else None)  # noqa: B904
         return event if stored is None else post.confirmed(event, stored[0])
 
-    async def publish_many(
+    async def publish_many(  # type: ignore[override]  # the base class passes on whatever a custom backend takes
         self,
         topic: str,
         events: Iterable[Event | Mapping[str, Any]],

@@ -336,7 +336,7 @@ class Dispatcher:
         teller = member or next(hooked, None)
 
         async def park() -> None:
-            stored = await self._parking.park(held, reason, teller and teller.settings)
+            stored = await self._parking.park(held, reason, teller.settings if teller else None)
             if held.stage is not PARKING:
                 return
             if stored:

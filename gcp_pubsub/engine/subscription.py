@@ -143,7 +143,7 @@ class Subscription:
     def purge(self) -> None:
         """Drop a group's backlog, as its topic is cleared."""
         self.inbox.admission.decode_all()
-        if self.spec.group is not None:
+        if self.spec.group is not None and self.feed.terms.parks:
             for held in list(self.ledger.held.values()):
                 if held.stage is WAITING or held.stage is RETRYING:
                     self.dispatcher.drop(held)

@@ -55,7 +55,7 @@ class Telemetry:
     def sending(self, topic: str, events: list[Event], *, carry: bool) -> Iterator[list[Event]]:
         """Span a publish, and yield its events: with that span's context in them, if their format can `carry` it."""
         labels, started, sent = self._labels("send", topic, None, events[0]), perf_counter(), len(events)
-        details = _details(events[0]) if len(events) == 1 else {"messaging.batch.message_count": len(events)}
+        details: Details = {"messaging.batch.message_count": len(events)} if events[1:] else _details(events[0])
         try:
             with self._span(trace.SpanKind.PRODUCER, labels, topic, details):
                 yield list(map(with_current_trace, events)) if carry else events
