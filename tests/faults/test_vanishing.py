@@ -68,7 +68,7 @@ async def test_an_async_on_error_finishes_while_the_bus_closes(rig):
     await rig.publish(1, bus=bus)
     await rig.soon(started.wait(), "on_error")
     await bus.aclose()
-    assert ["no good" in str(error) for error in finished] == [True]
+    assert [str(error.__cause__) for error in finished] == ["no good"]
 
 
 @on("memory")

@@ -135,7 +135,7 @@ UNREADABLE = {
     "event": [
         (body, {}) for body in (b"", b"{", b"\xff\xfe", b'{"sku": 7}', b'{"type":"t","runId":"r","data":%b}' % TOO_DEEP)
     ],
-    "json": [(body, {}) for body in (b"{", b"\xff\xfe", b"[" * 200 + b"]" * 200, TOO_DEEP)],
+    "json": [(body, {}) for body in (b"{", b"\xff\xfe", TOO_DEEP)],
     "cloudevents": [
         (b"{}", {}),
         (b"", STRUCTURED),

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import pytest
 
-from gcp_pubsub import CallbackError, Event, GapError, PubSubError, RetryPolicy, Router
-from gcp_pubsub.testing.contract.listeners import Boom, Listener, explode
+from gcp_pubsub import BatchOptions, CallbackError, Event, GapError, PubSubError, RetryPolicy, Router
+from gcp_pubsub.testing.contract.listeners import Boom, Flaky, Listener, explode
 from gcp_pubsub.testing.contract.rig import GROUP, MOMENT
 from tests.support.backends import on, reject, step
 
@@ -185,3 +185,29 @@ async def test_a_callback_may_pause_its_own_topic(rig, then):
         await rig.soon(rig.bus.aclose(), "aclose to return")
         if rig.has("durable"):
             await rig.expect_backlog([2], bus=rig.new_bus())
+
+
+async def test_on_dead_letter_may_redrive_its_own_letter(rig):
+    worker = Flaky()
+    await rig.subscribe(
+        worker, group=GROUP, retry=RetryPolicy(1), on_dead_letter=lambda letter: rig.bus.redrive(rig.topic, GROUP)
+    )
+    await rig.publish(1)
+    await rig.expect(worker, [1, 1])
+    assert await rig.bus.dead_letters(rig.topic, GROUP) == []
+
+
+async def test_a_stream_and_a_batch_wait_while_paused(rig):
+    batched = await rig.subscribe(Listener(), group="batched", batch=BatchOptions(max_size=3))
+    async with rig.bus.stream(rig.topic, group=GROUP) as events:
+        await rig.publish(1, 2)
+        assert (await rig.soon(anext(events), "the stream")).data == 1
+        await rig.bus.pause()
+        reading = rig.start(anext(events))
+        await rig.publish(3)
+        await rig.soon(rig.bus.flush(), "flush to end while paused")
+        assert (reading.done(), batched.data) == (False, [])
+        await rig.bus.resume()
+        assert (await rig.soon(reading, "the stream")).data == 2
+    await rig.calls(3, batched)
+    assert batched.data == [1, 2, 3]
