@@ -7,10 +7,11 @@ from google.api_core.client_options import ClientOptions
 from google.auth.credentials import Credentials
 
 from ...base import Mode
-from ...delivery.bus import Bus
-from ...delivery.runtime import ErrorHook, Runtime
+from ...bus import Bus
 from ...errors import ConfigurationError
-from ...options import check_callable, check_type
+from ...options import check_callable, check_name
+from ...runtime.failures import concerning
+from ...runtime.tasks import ErrorHook
 from .config import Config, Ordering, PushOptions
 from .transport import GoogleTransport
 
@@ -62,9 +63,8 @@ class GoogleCloudPubSub(Bus):
             max_bytes=max_bytes,
             ack_deadline=ack_deadline,
         )
-        runtime = Runtime("gcp_pubsub", on_error)
-        self._google = GoogleTransport(runtime, self._config, publish_timeout)
-        super().__init__(runtime, self._google, close_timeout)
+        self._google = GoogleTransport(self._config)
+        super().__init__(self._google, close_timeout=close_timeout, publish_timeout=publish_timeout, on_error=on_error)
 
     @property
     def supported_modes(self) -> tuple[Mode, ...]:
@@ -72,9 +72,10 @@ class GoogleCloudPubSub(Bus):
 
     async def destroy(self, topic: str) -> None:
         """Delete a topic with all its subscriptions, whoever made them. Unlike `clear_topic`, raise on failure."""
-        check_type("topic", topic, str)
-        self._runtime.enter()
-        await self._runtime.shielded(self._google.destroy(topic))
+        with concerning(topic):
+            check_name("topic", topic)
+            self._runtime.enter()
+            await self._runtime.shielded(self._google.destroy(topic))
 
     def push_app(self, *, startup: Callable[[], Awaitable[object]] | None = None) -> "PushApp":
         """Return the ASGI app that receives this bus's push subscriptions, on any path.
@@ -87,7 +88,9 @@ class GoogleCloudPubSub(Bus):
         check_callable("startup", startup)
         if self._config.push is None:
             raise ConfigurationError("push_app() needs a bus that was made with push=PushOptions(...).")
-        return PushApp(self._engine, self._google, self._config.push, startup, self.aclose)
+        return PushApp(
+            self._google.connection.runtime, self._google.push_feeds, self._config.push, startup, self.aclose
+        )
 
     async def _clear(self, topic: str) -> None:
         """A group that stays keeps all its events, also those that wait in this process."""

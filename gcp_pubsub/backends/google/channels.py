@@ -14,8 +14,8 @@ from urllib.parse import quote
 from grpc import ChannelConnectivity, aio
 
 from ... import forks
-from ...delivery.runtime import Signal
 from ...errors import ClosedError, UnavailableError
+from ...runtime.waiting import Signal
 from . import protos, status
 from .endpoint import Endpoint
 from .protos import Method, Proto

@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 from ...emulator_host import emulator_host
 from ...errors import ConfigurationError
 from ...options import check_choice, check_count, check_type
+from ...transport import Window
 from . import emulation
 
 Ordering = Literal["run", "topic", "none"]
@@ -93,6 +94,10 @@ class Config:
     @cached_property
     def quirks(self) -> emulation.Quirks:
         return emulation.EMULATOR if self.emulator else emulation.SERVICE
+
+    @property
+    def window(self) -> Window:
+        return Window(self.max_messages, self.max_bytes)
 
     @cached_property
     def buckets(self) -> int:

@@ -5,14 +5,14 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, TypeVar, TypeVarTuple
 
-from ...delivery.runtime import Runtime, backoff
-from ...delivery.seam import Unreachable
 from ...errors import NotFoundError, PubSubError, UnavailableError
+from ...runtime.flights import Flights
+from ...runtime.waiting import backoff
 from ...threads import run_in_thread
+from ...transport import Host, Unreachable
 from . import endpoint
 from .channels import Channels
 from .config import Config
-from .flights import Flights
 from .names import Names
 from .protos import Method, Proto
 from .recent import Recent
@@ -34,10 +34,10 @@ class Connection:
     host: str
     channels: Channels
 
-    def __init__(self, runtime: Runtime, config: Config) -> None:
+    def __init__(self, runtime: Host, config: Config) -> None:
         self.runtime = runtime
         self.config = config
-        self.flights = Flights(runtime)
+        self.flights = Flights(runtime.spawn, "A call to Google Cloud")
         self.made = Recent()
         self.deleted = Recent()
         self._open = False

@@ -9,8 +9,6 @@ from google.pubsub_v1.types import pubsub
 Proto = Any
 """An instance of one of these classes, which are built at run time and so have no static type."""
 
-Message = Proto
-
 
 def _raw(name: str) -> Any:
     return getattr(pubsub, name).pb()

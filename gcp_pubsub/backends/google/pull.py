@@ -1,10 +1,14 @@
 """Feeds that read a subscription by streaming pull."""
 
 import asyncio
+import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from ...delivery.seam import Delivery, Feed, Inbox
+from msgspec.structs import replace
+
 from ...errors import PubSubError
+from ...transport import Feed, Inbox, Letter, Message, Terms
 from . import messages, receipts
 from .connection import ADMIN_PATIENCE, Connection
 from .emulation import Rewinder
@@ -22,50 +26,58 @@ SLICE = 50
 class PullFeed(Feed):
     """Also its stream's `Listener`."""
 
-    durable = True
-    ack_spacing = 0.02
+    _inbox: Inbox
 
-    def __init__(self, connection: Connection, inbox: Inbox, source: Source) -> None:
+    def __init__(self, connection: Connection, source: Source) -> None:
         config = connection.config
-        self.max_messages, self.max_bytes = config.max_messages, config.max_bytes
-        self.lease = self._lease = config.ack_deadline
+        self._lease = config.ack_deadline
+        self.terms = Terms(window=config.window, lease=self._lease, ack_spacing=0.02)
         self._connection = connection
-        self._inbox = inbox
         self._source = source
         self._stream: PullStream | None = None
         self._rewinds = receipts.Rewinds()
         self._rewinder: Rewinder | None = None
 
-    async def start(self) -> None:
-        if (found := await self._source.provide()) is not None:
+    async def start(self, inbox: Inbox) -> None:
+        self._inbox = inbox
+        if (found := await self._source.provide(inbox)) is not None:
             self._learn(found.enable_message_ordering, found.enable_exactly_once_delivery)
-        self._stream = PullStream(self._connection, self._source, self, self._lease)
+        self._stream = PullStream(self._connection, self._source, self, self._lease, self._connection.config.window)
+        if not self._source.seen:
+            await self._stream.accepted(ADMIN_PATIENCE)
+            self._source.seen = True
 
     async def stop(self) -> None:
         stream, self._stream = self._stream, None
         if stream is not None:
-            await stream.stop(gently=self._inbox.group is not None)
+            await stream.stop(gently=not self._source.private)
 
     async def close(self) -> None:
         await self.stop()
         await self._source.close()
 
-    async def ack(self, deliveries: Sequence[Delivery]) -> Mapping[Delivery, PubSubError]:
-        ack_ids = [delivery.receipt for delivery in deliveries]
+    async def ack(self, ack_ids: Sequence[str]) -> Mapping[int, PubSubError]:
         refused = await receipts.acknowledge(self._connection, self._source.path, ack_ids)
         if self._rewinder is not None:
             self._rewinder.acked(ack_ids, refused)
         if not refused:
             return {}
         self._rewinds.soften(refused, self._connection.runtime.loop.time())
-        return {d: refused[i] for d, i in zip(deliveries, ack_ids, strict=True) if i in refused}
+        return {position: refused[ack_id] for position, ack_id in enumerate(ack_ids) if ack_id in refused}
 
-    async def release(self, deliveries: Sequence[Delivery]) -> None:
-        ack_ids = [delivery.receipt for delivery in deliveries]
-        await self._release(ack_ids if self._rewinder is None else self._rewinder.with_followers(ack_ids))
+    async def release(self, released: Sequence[Message]) -> None:
+        """A delay becomes the lease, which Google lets run out whether or not this process is still there."""
+        by_delay: defaultdict[int, list[str]] = defaultdict(list)
+        for message in released:
+            by_delay[min(math.ceil(message.delay), receipts.MAX_DEADLINE)].append(message.receipt)
+        for delay, ack_ids in by_delay.items():
+            await self._release(ack_ids if self._rewinder is None else self._rewinder.with_followers(ack_ids), delay)
 
-    async def extend(self, deliveries: Sequence[Delivery]) -> None:
-        await receipts.set_deadline(self._connection, self._source.path, [d.receipt for d in deliveries], self._lease)
+    async def abandon(self, lapsed: Sequence[Message]) -> None:
+        """Google has taken them back. An old ack id may still work, and would nack them under their next worker."""
+
+    async def extend(self, ack_ids: Sequence[str]) -> None:
+        await receipts.set_deadline(self._connection, self._source.path, ack_ids, self._lease)
 
     async def receive(self, response: Proto) -> None:
         if response.HasField("subscription_properties"):
@@ -75,12 +87,12 @@ class PullFeed(Feed):
         if self._rewinder is not None:
             received, disordered = self._rewinder.sort_out(received)
             if disordered:
-                self._connection.runtime.spawn(self._connection.persist(self._release, disordered))
+                self._connection.runtime.spawn(self._connection.persist(self._release, disordered, 0))
         for start in range(0, len(received), SLICE):
             if start:
                 await asyncio.sleep(0)
             part = received[start : start + SLICE]
-            messages.deliver(self._inbox, [(r.message, r.delivery_attempt, r.ack_id) for r in part])
+            messages.deliver(self._inbox, self._source, [(r.message, r.delivery_attempt, r.ack_id) for r in part])
 
     async def room(self) -> None:
         await self._inbox.room()
@@ -88,36 +100,30 @@ class PullFeed(Feed):
     def trouble(self, error: PubSubError | None) -> None:
         self._inbox.trouble(error)
 
-    async def _release(self, ack_ids: Sequence[str]) -> None:
-        if self.ordered and self.confirms:
+    async def _release(self, ack_ids: Sequence[str], delay: int) -> None:
+        if self.terms.withholds_runs and self.terms.confirms_acks:
             self._rewinds.note_release(self._connection.runtime.loop.time())
-        await receipts.set_deadline(self._connection, self._source.path, ack_ids, 0)
+        await receipts.set_deadline(self._connection, self._source.path, ack_ids, delay)
 
     def _learn(self, ordered: bool, exactly_once: bool) -> None:
         """Follow the subscription as it is, whoever made it."""
-        self.ordered, self.confirms = ordered, exactly_once
+        self.terms = replace(self.terms, withholds_runs=ordered, confirms_acks=exactly_once)
         if not exactly_once:
             return
         if ordered and self._rewinder is None and not self._connection.config.quirks.rewinds_keys:
             self._rewinder = Rewinder()
         if self._lease < EXACTLY_ONCE_LEASE:
-            self.lease = self._lease = EXACTLY_ONCE_LEASE
+            self._lease = EXACTLY_ONCE_LEASE
+            self.terms = replace(self.terms, lease=self._lease)
             if self._stream is not None:
                 self._stream.set_lease(self._lease)
 
 
 class GroupFeed(PullFeed):
-    def __init__(self, connection: Connection, inbox: Inbox, group: Group) -> None:
-        super().__init__(connection, inbox, group)
+    def __init__(self, connection: Connection, group: Group) -> None:
+        super().__init__(connection, group)
         self._group = group
         self._learn(connection.config.ordering != "none", connection.config.exactly_once)
 
-    async def start(self) -> None:
-        await super().start()
-        assert self._stream is not None
-        if not self._group.seen:
-            await self._stream.accepted(ADMIN_PATIENCE)
-            self._group.seen = True
-
-    async def park(self, delivery: Delivery, error: str) -> None:
-        await self._group.park(delivery, error)
+    async def park(self, letter: Letter) -> None:
+        await self._group.park(letter)

@@ -14,6 +14,8 @@ MAX_IDS = 1000
 MAX_BYTES = 480_000
 """Of a request's 512 kB."""
 
+MAX_DEADLINE = 600
+
 TIMEOUT = 10.0
 """Short enough that a renewal can be tried again within its lease."""
 

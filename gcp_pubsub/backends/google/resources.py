@@ -9,10 +9,11 @@ from typing import Protocol
 
 from ...callback import logger
 from ...errors import ConfigurationError, NotFoundError, PubSubError, UnavailableError
-from ...options import RetryPolicy
+from ...transport import Spec
 from . import owner, protos
 from .config import about_project_number
 from .connection import Connection
+from .directory import Directory
 from .names import GroupPaths, Names
 from .protos import Proto
 from .status import AlreadyExistsError
@@ -27,6 +28,8 @@ DELETED_TOPIC = "_deleted-topic_"
 PRIVATE_LIFETIME = timedelta(days=1)
 SERVICE_MAX_ATTEMPTS = 100
 ACK_DEADLINE = 60
+
+_INIT_FIRST = "Call init(topic, group) first to keep early events."
 
 
 class Reader(Protocol):
@@ -46,37 +49,49 @@ def deletion_of(path: str) -> NotFoundError:
 
 class Resources:
     def __init__(self, connection: Connection) -> None:
-        self._connection = connection
+        self.connection = connection
+        self.paths = Directory(connection)
         self.readers: set[Reader] = set()
-        self._emulated_groups: dict[str, dict[GroupPaths, RetryPolicy]] = {}
+        self._emulated_groups: dict[str, dict[GroupPaths, Spec]] = {}
         """By topic, the groups that this process has provided on an emulator, which forgets them when it restarts."""
         self._warned: set[str] = set()
         self._call = connection.call
         self._config = connection.config
 
-    async def ensure_topic(self, path: str, role: str = "topic") -> None:
-        async def create() -> None:
+    async def ensure_topic(self, path: str, role: str = "topic") -> bool:
+        """Make a topic, and return whether it was missing."""
+
+        async def create() -> bool:
+            missing = False
             with contextlib.suppress(AlreadyExistsError):
                 await self._call(protos.CREATE_TOPIC, name=path, labels=_dated(role))
+                missing = True
             self._note_made(path)
+            return missing
 
-        await self._connection.flights.join(path, create)
+        return await self.connection.flights.join(path, create)
 
-    async def restore_topic(self, path: str) -> bool:
-        """Make a topic that a publish did not find, with any groups that it has lost. Return whether it has some."""
-        groups = dict(self._emulated_groups.get(path, {}))
-        await self.ensure_topic(path)
-        for paths, retry in groups.items():
-            with contextlib.suppress(ConfigurationError):  # only the topic was deleted, and the group is still there
-                await self.ensure_group(paths, retry, reading=False)
-        return bool(groups)
+    async def restore_topic(self, path: str) -> None:
+        """Make a topic that a publish did not find, with any groups that it has lost."""
+
+        async def restore() -> None:
+            groups = dict(self._emulated_groups.get(path, {}))
+            if not await self.ensure_topic(path):
+                return
+            for paths, spec in groups.items():
+                with contextlib.suppress(ConfigurationError):  # only the topic was deleted, and the group is there
+                    await self.ensure_group(paths, spec, reading=False)
+            if not groups:
+                self._warn_once(f"A publish had to create {path}, so it reaches no one. {_INIT_FIRST}", _INIT_FIRST)
+
+        await self.connection.flights.join((path, "restore"), restore)
 
     def may_create(self, topic_path: str) -> bool:
-        return self._config.create and self._connection.names.owns(topic_path)
+        return self._config.create and self.connection.names.owns(topic_path)
 
-    async def ensure_group(self, paths: GroupPaths, retry: RetryPolicy, *, reading: bool = True) -> Proto:
+    async def ensure_group(self, paths: GroupPaths, spec: Spec, *, reading: bool = True) -> Proto:
         """Return a group's subscription as it stands, made if it was missing."""
-        wanted = self._group(paths, retry)
+        wanted = self._group(paths, spec)
         existing = await self.find(paths.subscription)
         if existing is None:
             existing = await self._create_group(paths, wanted)
@@ -84,7 +99,7 @@ class Resources:
             await self.ensure_dead_letters(paths)  # if their subscription is gone, the service parks into nothing
         _check_topic(existing, paths.topic)
         if self._config.quirks.forgets:
-            self._emulated_groups.setdefault(paths.topic, {})[paths] = retry
+            self._emulated_groups.setdefault(paths.topic, {})[paths] = spec
         if self._config.push is not None:
             await self._redirect(existing, wanted)
         elif reading and existing.push_config.push_endpoint:
@@ -93,16 +108,14 @@ class Resources:
                 f"`gcloud pubsub subscriptions modify-push-config {existing.name} --push-endpoint=''`."
             )
         for difference in _differences(existing, wanted):
-            if difference not in self._warned:
-                self._warned.add(difference)
-                logger.warning("%s", difference)
+            self._warn_once(difference)
         return existing
 
     async def ensure_dead_letters(self, paths: GroupPaths) -> None:
         async def ensure() -> None:
             await self._provide_dead_letters(paths, await self.find(paths.dead_subscription))
 
-        await self._connection.flights.join(paths.dead_subscription, ensure)
+        await self.connection.flights.join(paths.dead_subscription, ensure)
 
     async def create_private(self, path: str, topic_path: str) -> Proto:
         subscription = protos.Subscription(
@@ -129,28 +142,28 @@ class Resources:
     async def attached(self, topic_path: str) -> list[str]:
         """Return the names of a topic's subscriptions, in any project."""
         try:
-            return await self._connection.listing(protos.LIST_ATTACHED, "subscriptions", topic=topic_path)
+            return await self.connection.listing(protos.LIST_ATTACHED, "subscriptions", topic=topic_path)
         except NotFoundError:
             return []
 
     async def delete_subscription(self, path: str) -> None:
-        self._connection.made.discard(path)
+        self.connection.made.discard(path)
         with contextlib.suppress(NotFoundError):
             await self._call(protos.DELETE_SUBSCRIPTION, subscription=path)
 
     async def delete_topic(self, path: str) -> None:
-        self._connection.made.discard(path)
+        self.connection.made.discard(path)
         try:
             await self._call(protos.DELETE_TOPIC, topic=path)
         finally:  # it may have taken effect all the same
-            self._connection.deleted.add(path)
+            self.connection.deleted.add(path)
 
     async def remove(self, topic_path: str, *, everything: bool) -> None:
         """Delete a topic's subscriptions, with their dead letters, and then the topic if none is left.
 
         Without `everything`, only what this library made in this project goes.
         """
-        owns = self._connection.names.owns
+        owns = self.connection.names.owns
         self._emulated_groups.pop(topic_path, None)
         spared = False
         for path in await self.attached(topic_path):
@@ -168,7 +181,7 @@ class Resources:
 
     def reads_provisioned(self, topic: str) -> bool:
         """Whether this process reads a subscription to the topic that clearing may leave."""
-        return any(not r.ours and r.topic_path == self._connection.names.topic(topic) for r in self.readers)
+        return any(not r.ours and r.topic_path == self.connection.names.topic(topic) for r in self.readers)
 
     async def remove_own(self, topic_path: str) -> None:
         """Delete this process's private subscriptions to a topic, which takes no right to look around."""
@@ -194,7 +207,7 @@ class Resources:
         letters = await self.find(paths.dead_subscription)
         try:
             await self._provide_dead_letters(paths, letters)
-            return await self._obtain(wanted)
+            return await self.obtain(wanted)
         except PubSubError as error:
             if letters is None and not isinstance(error, UnavailableError):  # after which it may yet take effect
                 with contextlib.suppress(PubSubError):
@@ -205,16 +218,16 @@ class Resources:
     async def _provide_dead_letters(self, paths: GroupPaths, existing: Proto | None) -> None:
         if existing is None:
             await self.ensure_topic(paths.dead_topic, "dead")
-            existing = await self._obtain(self._lasting(paths.dead_subscription, paths.dead_topic, "dead"))
+            existing = await self.obtain(self.lasting(paths.dead_subscription, paths.dead_topic, "dead"))
         _check_topic(existing, paths.dead_topic)
 
-    async def _obtain(self, subscription: Proto) -> Proto:
+    async def obtain(self, subscription: Proto) -> Proto:
         """Create a subscription. Return it, or the one that was there first."""
         try:
             await self._create(subscription)
         except AlreadyExistsError:
             get = partial(self._call, protos.GET_SUBSCRIPTION, subscription=subscription.name)
-            return await self._connection.until_found(get)
+            return await self.connection.until_found(get)
         return subscription
 
     async def _create(self, subscription: Proto) -> None:
@@ -230,16 +243,21 @@ class Resources:
                 raise NotFoundError(
                     f"The topic {subscription.topic} does not exist. Check its name, or create it with Terraform."
                 ) from None
-            await self._connection.until_found(create)
+            await self.connection.until_found(create)
         finally:  # also if it was there: another process may have made it a moment ago
             self._note_made(subscription.name)
 
-    def _note_made(self, path: str) -> None:
-        self._connection.deleted.discard(path)
-        if path not in self._connection.made:
-            self._connection.made.add(path)
+    def _warn_once(self, warning: str, kind: str = "") -> None:
+        if (kind or warning) not in self._warned:
+            self._warned.add(kind or warning)
+            logger.warning("%s", warning)
 
-    def _lasting(self, path: str, topic_path: str, role: str) -> Proto:
+    def _note_made(self, path: str) -> None:
+        self.connection.deleted.discard(path)
+        if path not in self.connection.made:
+            self.connection.made.add(path)
+
+    def lasting(self, path: str, topic_path: str, role: str) -> Proto:
         subscription = protos.Subscription(
             name=path, topic=topic_path, labels={LABEL: role}, ack_deadline_seconds=ACK_DEADLINE
         )
@@ -247,8 +265,8 @@ class Resources:
         subscription.message_retention_duration.FromTimedelta(timedelta(days=self._config.quirks.retention_days))
         return subscription
 
-    def _group(self, paths: GroupPaths, retry: RetryPolicy) -> Proto:
-        subscription = self._lasting(paths.subscription, paths.topic, "group")
+    def _group(self, paths: GroupPaths, spec: Spec) -> Proto:
+        subscription = self.lasting(paths.subscription, paths.topic, "group")
         subscription.enable_message_ordering = self._config.ordering != "none"
         subscription.enable_exactly_once_delivery = self._config.exactly_once
         subscription.dead_letter_policy.dead_letter_topic = paths.dead_topic
@@ -260,8 +278,8 @@ class Resources:
                 subscription.push_config.oidc_token.service_account_email = push.service_account
                 subscription.push_config.oidc_token.audience = push.audience or push.endpoint
             # A pull worker times retries by holding the lease. A push request cannot be held, so the service does it.
-            subscription.retry_policy.minimum_backoff.FromTimedelta(timedelta(seconds=min(retry.min_delay, 600)))
-            subscription.retry_policy.maximum_backoff.FromTimedelta(timedelta(seconds=min(retry.max_delay, 600)))
+            subscription.retry_policy.minimum_backoff.FromTimedelta(timedelta(seconds=min(spec.retry.min_delay, 600)))
+            subscription.retry_policy.maximum_backoff.FromTimedelta(timedelta(seconds=min(spec.retry.max_delay, 600)))
         return subscription
 
     async def _redirect(self, existing: Proto, wanted: Proto) -> None:

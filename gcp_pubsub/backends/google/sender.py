@@ -1,102 +1,92 @@
 """Publishing: which GCP topic, ordering key and attributes an event gets, and the Publish call."""
 
-import asyncio
 import zlib
-from functools import lru_cache
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from grpc import StatusCode
 
-from ...callback import logger
-from ...delivery.publisher import Publisher
-from ...errors import NotFoundError, UnavailableError
+from ...errors import InvalidEventError, NotFoundError, PubSubError, UnavailableError
+from ...transport import Message
 from . import messages, protos, status
-from .connection import Connection
-from .names import Names, bounded
+from .names import bounded
 from .protos import Proto
 from .resources import Resources
 
 ATTEMPT_TIMEOUTS = (5.0, 20.0, 60.0)
 """The seconds for a Publish that gets no answer, and for its next attempts, in case it is only slow."""
 
-Attributes = dict[str, str] | None
-_ATTRIBUTE_BYTES = 1300
-"""The most that an attribute or an ordering key adds to a request."""
+
+class Verbatim(str):
+    """A topic's path, as the `topic` of a message that goes exactly as it is, such as a dead letter.
+
+    It is never created, since it would have no subscription to keep the message.
+    """
 
 
-_Line = tuple[str, str, bool]
-"""A topic, the one ordering key that a request may hold, and whether the topic may be created."""
+class Destination(NamedTuple):
+    """What the messages of one request share."""
+
+    topic: str
+    key: str
+    verbatim: bool
 
 
 class Sender:
-    def __init__(self, connection: Connection, resources: Resources, timeout: float) -> None:
-        self._connection = connection
+    def __init__(self, resources: Resources) -> None:
+        self._connection = resources.connection
         self._resources = resources
-        self._config = connection.config
-        self._warned = False
-        self.publisher: Publisher[_Line, tuple[bytes, Attributes]] = Publisher(
-            connection.runtime, self._write, lambda line: f"topic {line[0]!r}", timeout=timeout
-        )
+        self._config = resources.connection.config
 
-    def send(self, topic: str, run_id: str, data: bytes, attributes: Attributes = None) -> asyncio.Future[int | None]:
-        config = self._config
-        sequence = run_id if config.ordering == "run" else topic if config.ordering == "topic" else None
+    def route(self, message: Message) -> tuple[Destination, str | None]:
+        config, topic = self._config, message.topic
+        if type(topic) is Verbatim:
+            return Destination(topic, message.key or "", True), message.key
+        sequence = message.key if config.ordering == "run" else topic if config.ordering == "topic" else None
         key = ""
         if sequence is not None:
             key = bounded(sequence)
             if config.buckets:
                 key = f"bucket-{zlib.crc32(key.encode()) % config.buckets}"
-        if config.shared_prefixes and (prefix := config.prefix_of(topic)) is not None:
-            attributes = {messages.TOPIC: bounded(topic), **(attributes or {})}
-            topic = prefix
-        size = len(data) + _ATTRIBUTE_BYTES * len(attributes) if attributes else len(data)
-        return self.publisher.send((topic, key, True), (data, attributes), size, sequence)
+        return Destination(config.prefix_of(topic) or topic, key, False), sequence
 
-    def send_dead_letter(self, topic_path: str, data: bytes, attributes: dict[str, str]) -> asyncio.Future[int | None]:
-        """Never creates its topic, which would have no subscription to keep the letter."""
-        size = len(data) + _ATTRIBUTE_BYTES * len(attributes)
-        return self.publisher.send((topic_path, "", False), (data, attributes), size, None)
-
-    async def _write(self, line: _Line, items: list[tuple[bytes, Attributes]]) -> None:
-        topic, key, may_create = line
-        path = _topic_path(await self._connection.open(), topic)
-        request = protos.PUBLISH.request(topic=path)
-        add = request.messages.add
-        for data, attributes in items:
-            message = add()
-            message.data = data
-            if key:
-                message.ordering_key = key
-            if attributes:
-                message.attributes.update(attributes)
+    async def send(self, to: Destination, batch: Sequence[Message]) -> None:
+        path = await self._resources.paths.topic(to.topic)
         try:
             if path in self._connection.deleted:  # Google would take the publish, and drop it
                 await self._connection.call(protos.GET_TOPIC, topic=path)
                 self._connection.deleted.discard(path)
-            await self._publish(request)
+            await self._publish(self._request(path, to, batch))
         except NotFoundError as error:
-            if may_create and self._resources.may_create(path):
-                await self._create(path)
+            if not to.verbatim and self._resources.may_create(path):
+                await self._resources.restore_topic(path)
             elif path not in self._connection.made:
                 raise
             raise UnavailableError(f"{path} has been created, but Google does not know it yet.") from error
+
+    def _request(self, path: str, to: Destination, batch: Sequence[Message]) -> Proto:
+        shared = not to.verbatim and to.topic in self._config.prefixes
+        request = protos.PUBLISH.request(topic=path)
+        add, key = request.messages.add, to.key
+        for message in batch:
+            proto = add()
+            proto.data = message.body
+            if key:
+                proto.ordering_key = key
+            if shared:
+                proto.attributes[messages.TOPIC] = bounded(message.topic)
+            if message.attributes:
+                proto.attributes.update(message.attributes)
+        return request
 
     async def _publish(self, request: Proto) -> None:
         for timeout in ATTEMPT_TIMEOUTS:
             try:
                 await self._connection.send(protos.PUBLISH, request, timeout)
                 return
-            except UnavailableError as error:
-                if timeout == ATTEMPT_TIMEOUTS[-1] or status.code_of(error) is not StatusCode.DEADLINE_EXCEEDED:
+            except PubSubError as error:
+                code = status.code_of(error)
+                if code is StatusCode.INVALID_ARGUMENT:  # as all are for one message that breaks the topic's schema
+                    raise InvalidEventError(str(error)) from error.__cause__
+                if code is not StatusCode.DEADLINE_EXCEEDED or timeout == ATTEMPT_TIMEOUTS[-1]:
                     raise
-
-    async def _create(self, path: str) -> None:
-        known = path in self._connection.made
-        if not (await self._resources.restore_topic(path) or known or self._warned):
-            self._warned = True
-            logger.warning(
-                "A publish had to create %s, so it reaches no one. Call init(topic, group) first to keep early events.",
-                path,
-            )
-
-
-_topic_path = lru_cache(maxsize=1024)(Names.topic)

@@ -6,11 +6,10 @@ from collections.abc import Callable
 
 import msgspec
 
-from ...delivery.seam import Feed, Inbox
 from ...errors import InvalidEventError, NotFoundError, PubSubError
 from ...event import Event
+from ...transport import Feed, Inbox, Terms
 from . import messages
-from .connection import Connection
 from .names import bounded
 from .protos import Proto
 from .resources import Resources
@@ -45,25 +44,25 @@ class SharedPrefix:
     It never waits for a watcher: each has its own capped queue, so a stuck one cannot hold up the rest.
     """
 
-    def __init__(self, connection: Connection, resources: Resources, prefix: str, gone: Callable[[], object]) -> None:
-        self._connection = connection
+    def __init__(self, resources: Resources, prefix: str, gone: Callable[[], object]) -> None:
+        self._connection = resources.connection
         self._prefix = prefix
         self._gone = gone
         self._watchers: dict[str, list[Inbox]] = {}
         self._stream: PullStream | None = None
         self._idle_timer: asyncio.TimerHandle | None = None
         self._over = False
-        self._private = Private(connection, resources, prefix, self)
+        self._private = Private(resources, prefix)
 
-    async def watch(self, inbox: Inbox) -> None:
+    async def watch(self, topic: str, inbox: Inbox) -> None:
         if self._idle_timer is not None:
             self._idle_timer.cancel()
-        self._watchers.setdefault(bounded(inbox.topic), []).append(inbox)
+        self._watchers.setdefault(bounded(topic), []).append(inbox)
         if self._stream is None:
             await self._connection.flights.join(self, self._open)
 
-    def unwatch(self, inbox: Inbox) -> None:
-        key = bounded(inbox.topic)
+    def unwatch(self, topic: str, inbox: Inbox) -> None:
+        key = bounded(topic)
         self._watchers[key].remove(inbox)
         if not self._watchers[key]:
             del self._watchers[key]
@@ -93,10 +92,10 @@ class SharedPrefix:
             message = received.message
             topic = message.attributes.get(messages.TOPIC) or self._mastras_topic(message)
             if topic in self._watchers:
-                by_topic[topic].append((message, 1, None))
+                by_topic[topic].append((message, 0, None))
         for topic, arrivals in by_topic.items():
             for inbox in self._watchers[topic]:
-                messages.deliver(inbox, arrivals)
+                messages.deliver(inbox, self._private, arrivals)
         self._stream.acknowledge(ack_ids)
 
     async def room(self) -> None:
@@ -130,24 +129,27 @@ class SharedPrefix:
             return ""
 
     async def _open(self) -> None:
-        await self._private.provide()
-        self._stream = PullStream(self._connection, self._private, self, LEASE)
+        await self._private.provide(self)
+        self._stream = PullStream(self._connection, self._private, self, LEASE, self._connection.config.window)
 
 
 class SharedFeed(Feed):
-    def __init__(self, prefix: Callable[[], SharedPrefix], inbox: Inbox) -> None:
-        self._find_prefix = prefix
-        self._prefix: SharedPrefix | None = None
-        self._inbox = inbox
+    terms = Terms(window=None, retries="here")
 
-    async def start(self) -> None:
-        self._prefix = self._find_prefix()
-        await self._prefix.watch(self._inbox)
+    def __init__(self, prefix: Callable[[], SharedPrefix], topic: str) -> None:
+        self._find_prefix = prefix
+        self._topic = topic
+        self._watching: tuple[SharedPrefix, Inbox] | None = None
+
+    async def start(self, inbox: Inbox) -> None:
+        prefix = self._find_prefix()
+        self._watching = prefix, inbox
+        await prefix.watch(self._topic, inbox)
 
     async def stop(self) -> None:
-        prefix, self._prefix = self._prefix, None
-        if prefix is not None:
-            prefix.unwatch(self._inbox)
+        if self._watching is not None:
+            (prefix, inbox), self._watching = self._watching, None
+            prefix.unwatch(self._topic, inbox)
 
     async def close(self) -> None:
         await self.stop()

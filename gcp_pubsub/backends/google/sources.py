@@ -4,11 +4,10 @@ from abc import ABC, abstractmethod
 from typing import Protocol
 
 from ...callback import logger
-from ...delivery.seam import Delivery, Inbox
 from ...errors import AccessError, NotFoundError, PubSubError
+from ...transport import Letter, Spec
 from . import status
-from .connection import Connection
-from .dead_letters import DeadLetters
+from .names import bounded
 from .protos import Proto
 from .resources import DELETED_TOPIC, LABEL, Resources
 
@@ -17,12 +16,19 @@ class Audience(Protocol):
     def end(self, error: PubSubError, *, deleted: bool = False) -> None: ...
 
 
+class Parker(Protocol):
+    async def park(self, letter: Letter) -> None: ...
+
+
 class Source(ABC):
     """From `provide` until `close`, clearing the topic in this process ends the audience at once."""
 
     private: bool
+    redrives_for: str | None = ""
+    """The group whose redriven messages it takes, or `None` for every group's."""
+    _audience: Audience
 
-    def __init__(self, connection: Connection, resources: Resources, topic: str, audience: Audience) -> None:
+    def __init__(self, resources: Resources, topic: str) -> None:
         self.path = ""
         self.topic_path = ""
         self.deleted = False
@@ -30,14 +36,14 @@ class Source(ABC):
         """Whether the subscription is known to have existed, which with `create=False` only a stream can show."""
         self.ours = False
         """Whether this library is known to have made the subscription."""
-        self._connection = connection
+        self._connection = resources.connection
         self._resources = resources
         self._topic = topic
-        self._audience = audience
 
-    async def provide(self) -> Proto | None:
+    async def provide(self, audience: Audience) -> Proto | None:
         """Set `path`, and make the subscription if that is allowed. Return it, if it was looked at."""
-        self.topic_path = (await self._connection.open()).topic(self._topic)
+        self._audience = audience
+        self.topic_path = await self._resources.paths.topic(self._topic)
         subscription = await self._provide()
         self.ours = subscription is not None and LABEL in subscription.labels
         self.seen = self.seen or subscription is not None
@@ -49,7 +55,7 @@ class Source(ABC):
         if self.deleted:
             return False
         if after_outage:
-            await self.provide()
+            await self.provide(self._audience)
             logger.warning("%s was gone after an outage, and has been made again. What it held is lost.", self.path)
             return True
         try:
@@ -83,14 +89,16 @@ class Group(Source):
 
     private = False
 
-    def __init__(self, connection: Connection, resources: Resources, inbox: Inbox, dead: DeadLetters) -> None:
-        super().__init__(connection, resources, inbox.topic, inbox)
-        self._inbox = inbox
+    def __init__(self, resources: Resources, spec: Spec, dead: Parker) -> None:
+        super().__init__(resources, spec.topic)
+        self._group = spec.group or ""
+        self.redrives_for = bounded(self._group)
+        self._spec = spec
         self._dead = dead
 
-    async def park(self, delivery: Delivery, error: str) -> None:
+    async def park(self, letter: Letter) -> None:
         if not self.deleted:  # or a run's last callback could bring its cleared dead letters back
-            await self._dead.park(delivery, error)
+            await self._dead.park(letter)
 
     async def restore(self, *, after_outage: bool) -> bool:
         if self._connection.config.create:
@@ -103,12 +111,11 @@ class Group(Source):
         return False
 
     async def _provide(self) -> Proto | None:
-        assert self._inbox.group is not None
-        paths = self._connection.names.group(self._topic, self._inbox.group)
+        paths = await self._resources.paths.group(self._topic, self._group)
         self.path = paths.subscription
         if not self._connection.config.create:
             return None
-        return await self._resources.ensure_group(paths, self._inbox.settings.retry, reading=True)
+        return await self._resources.ensure_group(paths, self._spec)
 
 
 class Private(Source):

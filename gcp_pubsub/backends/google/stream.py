@@ -10,8 +10,10 @@ from typing import Any, Protocol
 import anyio
 from grpc import StatusCode, aio
 
-from ...delivery.runtime import Signal, as_pubsub_error, backoff
 from ...errors import NotFoundError, PubSubError, UnavailableError
+from ...runtime.failures import as_pubsub_error
+from ...runtime.waiting import Signal, backoff
+from ...transport import Window
 from . import protos, receipts, recent, status
 from .connection import Connection
 from .protos import Proto
@@ -51,8 +53,7 @@ class Listener(Protocol):
 class PullStream:
     """Reads a subscription in a task of its own, and reopens the stream whenever it ends."""
 
-    def __init__(self, connection: Connection, source: Source, listener: Listener, lease: int) -> None:
-        config = connection.config
+    def __init__(self, connection: Connection, source: Source, listener: Listener, lease: int, window: Window) -> None:
         self._connection = connection
         self._runtime = connection.runtime
         self._source = source
@@ -62,12 +63,12 @@ class PullStream:
             subscription=source.path,
             client_id=uuid.uuid4().hex,  # the same on every reopening, which keeps the ordering keys here
             stream_ack_deadline_seconds=lease,
-            max_outstanding_messages=config.max_messages,
-            max_outstanding_bytes=config.max_bytes,
+            max_outstanding_messages=window.messages,
+            max_outstanding_bytes=window.bytes,
             protocol_version=1,  # asks the server to answer pings
         )
         self._requests: asyncio.Queue[Proto | None] = asyncio.Queue()
-        self._acks: deque[str] = deque(maxlen=config.max_messages)
+        self._acks: deque[str] = deque(maxlen=window.messages)
         self._changed = Signal()
         self._pause: anyio.CancelScope | None = None
         self._timer: asyncio.TimerHandle | None = None

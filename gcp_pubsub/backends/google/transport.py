@@ -1,13 +1,9 @@
 """The engine's transport over Google Cloud Pub/Sub."""
 
-from collections.abc import Awaitable, Collection
+from collections.abc import Collection, Hashable, Sequence
 
-from ...delivery.runtime import Runtime
-from ...delivery.seam import Feed, Inbox, Transport
 from ...errors import AccessError, ConfigurationError
-from ...event import Event
-from ...options import RetryPolicy
-from ...reports import DeadLetter
+from ...transport import Feed, Host, Letter, Message, Spec, Transport
 from . import status
 from .config import Config
 from .connection import Connection
@@ -15,46 +11,50 @@ from .dead_letters import DeadLetters
 from .pull import GroupFeed, PullFeed
 from .push.feed import PushFeed
 from .resources import Resources
-from .sender import Sender
+from .sender import Destination, Sender
 from .shared import SharedFeed, SharedPrefix
 from .sources import Group, Private
 
 
 class GoogleTransport(Transport):
-    def __init__(self, runtime: Runtime, config: Config, publish_timeout: float) -> None:
-        self.connection = Connection(runtime, config)
-        self.resources = Resources(self.connection)
+    name = "gcp_pubsub"
+
+    def __init__(self, config: Config) -> None:
         self.push_feeds: dict[str, PushFeed] = {}
         self._config = config
-        self._sender = Sender(self.connection, self.resources, publish_timeout)
         self._shared: dict[str, SharedPrefix] = {}
 
-    def send(self, topic: str, event: Event, payload: bytes) -> Awaitable[int | None]:
-        return self._sender.send(topic, event.run_id, payload)
+    def bind(self, host: Host) -> None:
+        self.connection = Connection(host, self._config)
+        self.resources = Resources(self.connection)
+        self._sender = Sender(self.resources)
 
-    def attach(self, inbox: Inbox) -> Feed:
-        if inbox.group is not None:
-            dead = self._dead(inbox.topic, inbox.group)
+    def route(self, message: Message) -> tuple[Hashable, Hashable | None]:
+        return self._sender.route(message)
+
+    async def send(self, topic: Destination, batch: Sequence[Message]) -> None:
+        await self._sender.send(topic, batch)
+
+    def attach(self, spec: Spec) -> Feed:
+        if spec.group is not None:
+            group = Group(self.resources, spec, self._dead(spec.topic, spec.group))
             if self._config.push is not None:
-                return PushFeed(self.connection, self.resources, inbox, dead, self.push_feeds)
-            return GroupFeed(self.connection, inbox, Group(self.connection, self.resources, inbox, dead))
-        if (prefix := self._config.carrier_of(inbox.topic)) is not None:
-            return SharedFeed(lambda: self._shared_prefix(prefix), inbox)
-        return PullFeed(self.connection, inbox, Private(self.connection, self.resources, inbox.topic, inbox))
-
-    async def flush(self) -> None:
-        await self._sender.publisher.flush()
+                return PushFeed(group, spec, self._config, self.connection.runtime, self.push_feeds)
+            return GroupFeed(self.connection, group)
+        if (prefix := self._config.carrier_of(spec.topic)) is not None:
+            return SharedFeed(lambda: self._shared_prefix(prefix), spec.topic)
+        return PullFeed(self.connection, Private(self.resources, spec.topic))
 
     async def init(self, topic: str, group: str | None) -> None:
         if group is not None:
             self._check_group(topic)
         if not self._config.create:
             return
-        names = await self.connection.open()
         if group is not None:
-            await self.resources.ensure_group(names.group(topic, group), RetryPolicy(), reading=False)
+            paths = await self.resources.paths.group(topic, group)
+            await self.resources.ensure_group(paths, Spec(topic=topic, group=group), reading=False)
         elif (prefix := self._config.carrier_of(topic)) not in self._shared:
-            path = names.topic(prefix or topic)
+            path = await self.resources.paths.topic(prefix or topic)
             if self.resources.may_create(path):
                 await self.resources.ensure_topic(path)
 
@@ -63,7 +63,7 @@ class GoogleTransport(Transport):
             if prefix in self._shared:
                 self._shared[prefix].clear(topic)
             return
-        path = (await self.connection.open()).topic(topic)
+        path = await self.resources.paths.topic(topic)
         try:
             await self.resources.remove(path, everything=False)
         except AccessError as error:
@@ -81,14 +81,14 @@ class GoogleTransport(Transport):
                 f"Topic {topic!r} shares the GCP topic {prefix!r} with others. Use clear_topic, or destroy the prefix."
             )
         names = await self.connection.open()
-        if not names.owns(path := names.topic(topic)):
+        if not names.owns(path := await self.resources.paths.topic(topic)):
             raise ConfigurationError(
                 f"{path} is not in this bus's project, {names.project!r}, so it is not destroyed. "
                 "clear_topic removes your own subscriptions to it."
             )
         await self.resources.remove(path, everything=True)
 
-    async def dead_letters(self, topic: str, group: str, limit: int) -> list[DeadLetter]:
+    async def dead_letters(self, topic: str, group: str, limit: int) -> Sequence[Letter]:
         return await self._dead(topic, group).peek(limit)
 
     async def redrive(self, topic: str, group: str, ids: Collection[str] | None) -> int:
@@ -98,7 +98,6 @@ class GoogleTransport(Transport):
         return await self._dead(topic, group).discard(ids)
 
     async def close(self) -> None:
-        self._sender.publisher.close()
         try:
             for shared in list(self._shared.values()):
                 await shared.close()
@@ -107,7 +106,7 @@ class GoogleTransport(Transport):
 
     def _dead(self, topic: str, group: str) -> DeadLetters:
         self._check_group(topic)
-        return DeadLetters(self.connection, self.resources, self._sender, topic, group)
+        return DeadLetters(self.connection, self.resources, topic, group)
 
     def _check_group(self, topic: str) -> None:
         if (prefix := self._config.carrier_of(topic)) is not None:
@@ -118,7 +117,5 @@ class GoogleTransport(Transport):
 
     def _shared_prefix(self, prefix: str) -> SharedPrefix:
         if prefix not in self._shared:
-            self._shared[prefix] = SharedPrefix(
-                self.connection, self.resources, prefix, lambda: self._shared.pop(prefix)
-            )
+            self._shared[prefix] = SharedPrefix(self.resources, prefix, lambda: self._shared.pop(prefix))
         return self._shared[prefix]
