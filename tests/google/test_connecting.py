@@ -101,6 +101,9 @@ async def test_the_project_comes_from_the_argument_the_environment_then_the_cred
         ({"shared_prefixes": "run"}, "list of names"),
         ({"ack_deadline": 5}, "10 to 600"),
         ({"max_messages": 0}, "max_messages"),
+        ({"streams": 0}, "streams"),
+        ({"streams": 65}, "1 to 64"),
+        ({"timers": "jobs"}, "list of names"),
     ],
 )
 def test_a_bad_option_is_named(options, cause):

@@ -6,8 +6,16 @@ import logging
 import pytest
 from grpc import StatusCode
 
-from gcp_pubsub import AccessError, ConfigurationError, GoogleCloudPubSub, NotFoundError, PushOptions
-from gcp_pubsub.backends.google import sender, stream
+from gcp_pubsub import (
+    AccessError,
+    ConfigurationError,
+    GoogleCloudPubSub,
+    InvalidEventError,
+    NotFoundError,
+    PushOptions,
+    RetryPolicy,
+)
+from gcp_pubsub.backends.google import lookout, sender
 from gcp_pubsub.backends.google.names import Names
 from tests.support.collector import Collector
 from tests.support.waiting import until
@@ -19,7 +27,7 @@ DENIED = StatusCode.PERMISSION_DENIED
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(stream, "FIRST_LOOK", 0.05, raising=False)
+    monkeypatch.setattr(lookout, "FIRST_LOOK", 0.05)
 
 
 @pytest.mark.parametrize("remove", ["clear_topic", "destroy"])
@@ -227,3 +235,73 @@ async def test_goog_is_reserved_in_any_case(service, make_bus, topic):
 def test_a_project_number_is_explained():
     with pytest.raises(ConfigurationError, match="gcloud projects describe 123456789012"):
         GoogleCloudPubSub("123456789012")
+
+
+async def test_one_event_that_breaks_the_schema_fails_alone_with_its_runs_followers(service, make_bus):
+    provision(service)
+    service.set_schema(TOPIC, lambda body: b"misfit" not in body)
+    bus = make_bus(key_buckets=1)
+    events = [step("misfit" if n == 120 else n, f"run-{n % 50}") for n in range(200)]
+    results = await asyncio.gather(*(bus.publish("jobs", event) for event in events), return_exceptions=True)
+    assert [n for n, result in enumerate(results) if isinstance(result, Exception)] == [120, 170]
+    assert isinstance(results[120], InvalidEventError)
+    assert service.stats(GROUP).backlog == 198
+
+
+async def test_a_retry_delay_holds_when_its_worker_leaves(service, make_bus):
+    first, heir = make_bus(), Collector()
+    retry = RetryPolicy(min_delay=60, max_delay=60)
+    await first.subscribe("jobs", lambda event, ack, nack: nack(), group="workers", retry=retry)
+    await asyncio.gather(*(first.publish("jobs", step(n)) for n in range(2)))
+    await until(lambda: first.health().subscriptions[0].retried)
+    await first.aclose()
+    second = make_bus()
+    await second.subscribe("jobs", heir, group="workers")
+    service.advance(20)
+    await second.publish("jobs", step("other", "other"))
+    assert await heir.has(1) == ["other"]
+    service.advance(60)
+    assert await heir.has(3) == ["other", 0, 1]
+
+
+async def test_the_followers_of_a_failing_event_each_get_their_full_count_of_calls(service, make_bus):
+    service.settings.dead_letter_grants = service.settings.charge_followers = True
+    bus, calls = make_bus(), []
+
+    def fail(event, ack, nack):
+        calls.append((event.data, event.delivery_attempt))
+        nack()
+
+    retry = RetryPolicy(max_attempts=3, min_delay=0.01, max_delay=0.01)
+    await bus.subscribe("jobs", fail, group="workers", retry=retry)
+    await asyncio.gather(*(bus.publish("jobs", step(n)) for n in range(3)))
+    await until(lambda: service.stats(DEAD).backlog == 3)
+    assert calls == [(n, attempt) for n in range(3) for attempt in (1, 2, 3)]
+
+
+def fill_with_a_stuck_run(service):
+    provision(service)
+    service.settings.record = False
+    for run in ["stuck"] * 5000 + [f"run-{n}" for n in range(200)]:
+        service.publish(TOPIC, b'{"type":"step","runId":"%s"}' % run.encode(), ordering_key=run)
+
+
+async def test_other_runs_go_on_beside_a_stuck_one_of_5000_events(service, make_bus, errors):
+    fill_with_a_stuck_run(service)
+    bus, go, others = make_bus(), asyncio.Event(), Collector()
+    await bus.subscribe("jobs", lambda event: go.wait() if event.run_id == "stuck" else others(event), group="workers")
+    await others.has(200)
+    go.set()
+    await until(lambda: service.stats(GROUP).acked == 5200)
+    await until(lambda: [stream.max_messages for stream in service.streams()] == [1000])
+    assert (service.stats(GROUP).delivered, errors) == (5200, [])
+
+
+async def test_a_stuck_run_that_fills_max_bytes_is_named_once(service, make_bus, errors):
+    fill_with_a_stuck_run(service)
+    bus = make_bus(max_bytes=20_000)
+    await bus.subscribe("jobs", lambda event: asyncio.Event().wait(), group="workers")
+    [error] = await until(lambda: errors)
+    assert "'stuck'" in str(error)
+    assert "max_bytes" in str(error)
+    await bus.aclose(0)

@@ -115,3 +115,16 @@ async def test_a_nack_keeps_its_run_in_order_though_the_service_repeats_its_foll
     await asyncio.gather(*(bus.publish("jobs", step(n)) for n in range(4)))
     await until(lambda: service.stats(GROUP).acked == 4)
     assert calls == [(0, 1), (1, 1), (1, 2), (1, 3), (2, 1), (3, 1)]
+
+
+async def test_a_group_shares_its_window_among_its_streams(service, make_bus):
+    bus, worker = make_bus(streams=3, max_messages=30), Collector()
+    await bus.subscribe("jobs", worker, group="workers")
+    await bus.subscribe("jobs", Collector())
+    await until(lambda: len(service.streams()) == 4)
+    assert [stream.max_messages for stream in service.streams(GROUP)] == [10] * 3
+    assert len({stream.client_id for stream in service.streams()}) == 4
+    await bus.publish_many("jobs", [step(n, f"run-{n % 20}") for n in range(200)])
+    assert sorted(await worker.has(200), key=lambda n: n % 20) == sorted(range(200), key=lambda n: n % 20)
+    await bus.aclose()
+    await until(lambda: not service.streams())

@@ -74,3 +74,12 @@ async def test_awkward_names_work_from_end_to_end(make_bus):
     await bus.publish(topic, step(1, run))
     await worker.has(1)
     assert worker.events[0].run_id == run
+
+
+@pytest.mark.parametrize("spelling", ["cafe\u0301", "caf\u00e9"], ids=["by the library", "by Terraform"])
+async def test_create_false_finds_a_name_in_whichever_spelling_it_was_made(make_bus, spelling):
+    await make_bus().init(spelling, "workers")
+    bus, worker = make_bus(create=False), Collector()
+    await bus.subscribe("cafe\u0301", worker, group="workers")
+    await bus.publish("cafe\u0301", step(1))
+    assert await worker.has(1) == [1]

@@ -108,12 +108,14 @@ async def test_nothing_is_kept_for_a_run_that_has_published(service, make_bus):
     service.settings.record = False
     bus = make_bus()
 
+    ours = [tracemalloc.Filter(True, f"{PACKAGE}/*"), tracemalloc.Filter(False, f"{PACKAGE}/ids.py")]  # a fixed stock
+
     async def kept_after(runs):
         await asyncio.gather(*(bus.publish("jobs", step(run=f"run-{n}")) for n in runs))
         await until(lambda: len(asyncio.all_tasks()) == 1)
         await asyncio.sleep(0)  # the step that gather woke still holds its results
         gc.collect()
-        return len(tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, f"{PACKAGE}/*")]).traces)
+        return len(tracemalloc.take_snapshot().filter_traces(ours).traces)
 
     await bus.publish("jobs", step())
     tracemalloc.start()

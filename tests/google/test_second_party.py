@@ -6,9 +6,11 @@ import warnings
 from contextlib import ExitStack
 
 import pytest
+from cloudevents.v1.conversion import to_binary, to_structured
+from cloudevents.v1.http import CloudEvent, from_http
 from google.cloud import pubsub_v1
 
-from gcp_pubsub import GoogleCloudPubSub
+from gcp_pubsub import ConfigurationError, GoogleCloudPubSub
 from gcp_pubsub.testing import Emulator
 from tests.support.collector import Collector
 from tests.support.waiting import until
@@ -170,3 +172,75 @@ async def test_subscribers_outlive_a_restart_of_the_emulator(pubsub_emulator):
             await asyncio.to_thread(running.enter_context, Emulator(port=int(host.rpartition(":")[2])))
             await until(lambda: heard_by_all("after"), 60)
             assert bus.health().ok
+
+
+async def test_a_topic_that_format_version_1_named_goog_in_capitals_is_still_used(emulated_bus, google):
+    google.create_topic("GOOG-jobs")
+    google.create_subscription("GOOG-jobs-workers", "GOOG-jobs")
+    google.publish("GOOG-jobs", {"type": "step", "runId": "run", "data": 1})
+    await emulated_bus().subscribe("GOOG-jobs", worker := Collector(), group="workers")
+    assert await worker.has(1) == [1]
+
+
+@pytest.mark.parametrize(
+    ("format", "data", "body"), [("json", {"ü": 7}, '{"ü":7}'.encode()), ("bytes", b"\xff", b"\xff")]
+)
+async def test_foreign_messages_go_both_ways_unchanged(emulated_bus, google, errors, format, data, body):
+    google.create_topic("orders")
+    for name in ("theirs", "ours"):
+        google.create_subscription(name, "orders", enable_message_ordering=True)
+    bus, worker, attributes = emulated_bus(), Collector(), {"region": "é u", "empty": ""}
+    sent = await bus.publish("orders", {"data": data, "run_id": "42"}, format=format, attributes=attributes)
+    [message] = await until(lambda: google.pull("theirs"))
+    assert (message.data, message.ordering_key, dict(message.attributes)) == (body, "42", attributes)
+    their_id = google.publisher.publish(f"{google.project}/topics/orders", body, "42", **attributes).result()
+    await bus.subscribe("orders", worker, group=f"{google.project}/subscriptions/ours", format=format)
+    assert await worker.has(2) == [data, data]
+    seen = [(event.id, event.run_id, event.attributes) for event in worker.events]
+    assert seen == [(message.message_id, "42", attributes), (their_id, "42", attributes)]
+    assert sent.id == message.message_id
+    assert (google.topics(), google.subscriptions(), errors) == ({"orders"}, {"theirs", "ours"}, [])
+
+
+async def test_cloudevents_go_both_ways_with_the_official_package(emulated_bus, google):
+    google.create_topic("orders")
+    google.create_subscription("theirs", "orders")
+    bus, worker = emulated_bus(), Collector()
+    event = {"type": "placed", "source": "/shop", "subject": "42", "data": {"sku": 7}}
+    sent = await bus.publish("orders", event, format="cloudevents")
+    [message] = await until(lambda: google.pull("theirs"))
+    theirs = from_http(dict(message.attributes), message.data)
+    assert {name: theirs[name] for name in ("type", "source", "subject")} | {"data": theirs.data} == event
+    assert theirs["id"] == sent.id
+
+    await bus.subscribe("orders", worker, format="cloudevents")
+    for write in (to_binary, to_structured):
+        headers, body = write(CloudEvent({"type": "placed", "source": "/shop", "id": write.__name__}, {"sku": 7}))
+        google.publisher.publish(f"{google.project}/topics/orders", body, **headers).result()
+    await worker.has(2)
+    assert [(e.id, e.type, e.extra["source"], e.data) for e in worker.events] == [
+        (mode, "placed", "/shop", {"sku": 7}) for mode in ("to_binary", "to_structured")
+    ]
+
+
+async def test_the_process_applies_a_filter_that_the_emulator_only_stores(emulated_bus):
+    bus, worker = emulated_bus(), Collector()
+    await bus.subscribe("jobs", worker, group="workers", filter={"region": "eu"})
+    for region in ("us", "eu"):
+        await bus.publish("jobs", step(region), attributes={"region": region})
+    assert await worker.has(1) == ["eu"]
+    with pytest.raises(ConfigurationError, match="cannot change a filter"):
+        await emulated_bus().subscribe("jobs", Collector(), group="workers", filter={"region": "us"})
+
+
+async def test_a_seek_works_on_the_emulator_without_ordering(emulated_bus):
+    bus, worker = emulated_bus(ordering="none", retention=3600), Collector()
+    await bus.subscribe("jobs", worker, group="workers")
+    await bus.publish("jobs", step(1))
+    await worker.has(1)
+    await bus.flush()
+    await bus.seek("jobs", "workers", "earliest")
+    assert await worker.has(2) == [1, 1]
+    await (ordered := emulated_bus()).init("jobs", "ordered")
+    with pytest.raises(ConfigurationError, match="ordering='none'"):
+        await ordered.seek("jobs", "ordered", "latest")

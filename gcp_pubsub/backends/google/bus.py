@@ -1,7 +1,7 @@
 """The public class."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, cast
 
 from google.api_core.client_options import ClientOptions
 from google.auth.credentials import Credentials
@@ -25,7 +25,8 @@ class GoogleCloudPubSub(Bus):
     `create=False` makes no admin call for publishing and groups. `ordering` chooses the ordering key, and `key_buckets`
     folds the keys onto that many. `shared_prefixes` carries each `<prefix>.<anything>` on the one GCP topic `<prefix>`.
     A subscription holds at most `max_messages` and `max_bytes` in this process, on leases of `ack_deadline` seconds:
-    that long after a crash, other workers get its events.
+    that long after a crash, other workers get its events. A group reads through `streams` streams, of 10 MB/s each.
+    Topics that it creates keep acked events for `retention` seconds, for `seek`. The topics in `timers` take delays.
     """
 
     def __init__(
@@ -44,6 +45,9 @@ class GoogleCloudPubSub(Bus):
         max_messages: int = 1000,
         max_bytes: int = 64 * 2**20,
         ack_deadline: int = 60,
+        streams: int = 1,
+        retention: float | None = None,
+        timers: Sequence[str] = (),
         close_timeout: float = 8.0,
         publish_timeout: float = 60.0,
         on_error: ErrorHook | None = None,
@@ -57,11 +61,14 @@ class GoogleCloudPubSub(Bus):
             ordering=ordering,
             key_buckets=key_buckets,
             exactly_once=exactly_once,
-            shared_prefixes=shared_prefixes if isinstance(shared_prefixes, str) else tuple(shared_prefixes),
+            shared_prefixes=_topic_list("shared_prefixes", shared_prefixes),
             push=push,
             max_messages=max_messages,
             max_bytes=max_bytes,
             ack_deadline=ack_deadline,
+            streams=streams,
+            retention=retention,
+            timers=_topic_list("timers", timers),
         )
         self._google = GoogleTransport(self._config)
         super().__init__(self._google, close_timeout=close_timeout, publish_timeout=publish_timeout, on_error=on_error)
@@ -98,3 +105,10 @@ class GoogleCloudPubSub(Bus):
             await self._google.clear(topic)
         else:
             await super()._clear(topic)
+
+
+def _topic_list(option: str, given: Sequence[str]) -> tuple[str, ...]:
+    topics = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (None,)
+    if not all(isinstance(topic, str) for topic in topics):
+        raise ConfigurationError(f'{option} must be a list of names, such as ["jobs"].')
+    return cast(tuple[str, ...], topics)

@@ -18,6 +18,7 @@ Ordering = Literal["run", "topic", "none"]
 
 GOOGLE_CERTS = "https://www.googleapis.com/oauth2/v3/certs"
 PROJECT_VARIABLES = ("GOOGLE_CLOUD_PROJECT", "PUBSUB_PROJECT_ID", "GCLOUD_PROJECT")
+MAX_STREAMS = 64
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,9 @@ class Config:
     ack_deadline: int
     max_messages: int
     max_bytes: int
+    streams: int
+    retention: float | None
+    timers: Sequence[str]
 
     def __post_init__(self) -> None:
         check_type("project", self.project, str, optional=True)
@@ -77,10 +81,13 @@ class Config:
         _check_deadline(self.ack_deadline)
         check_count("max_messages", self.max_messages)
         check_count("max_bytes", self.max_bytes)
+        check_count("streams", self.streams)
+        if self.streams > MAX_STREAMS:
+            raise ConfigurationError(f"streams must be 1 to {MAX_STREAMS}, not {self.streams}.")
+        _check_retention(self.retention)
         if self.project is not None:
             project_id(self.project)
-        prefixes = self.shared_prefixes
-        if isinstance(prefixes, str) or not all(isinstance(prefix, str) and _stem(prefix) for prefix in prefixes):
+        if not all(map(_stem, self.shared_prefixes)):
             raise ConfigurationError('shared_prefixes must be a list of names, such as ["workflow.events.v2"].')
         if self.exactly_once and self.push:
             raise ConfigurationError("Google offers exactly_once by pull only. Drop either exactly_once or push.")
@@ -156,6 +163,11 @@ def _check_credentials(credentials: object) -> None:
         f"credentials must be a google.auth Credentials object, not a {type(credentials).__name__}. "
         f"Load a key with google.oauth2.service_account.Credentials.{loader}."
     )
+
+
+def _check_retention(seconds: float | None) -> None:
+    if seconds is not None and not (isinstance(seconds, int | float) and 600 <= seconds <= 31 * 86400):
+        raise ConfigurationError(f"retention must be 600 to 2678400 seconds (10 minutes to 31 days), not {seconds!r}.")
 
 
 def _check_deadline(seconds: int) -> None:

@@ -24,13 +24,22 @@ class Quirks:
     """Whether a subscription that nobody reads is deleted in the end."""
     rewinds_keys: bool = True
     """Whether a released message takes the later ones of its ordering key back with it."""
+    takes_capital_goog: bool = False
+    """Whether the reserved start of a name, `goog`, is reserved in lower case only."""
     pulls_wait: bool = True
     """Whether a Pull may be left to time out. The emulator hands messages to one that has."""
 
 
 SERVICE = Quirks()
 EMULATOR = Quirks(
-    key_buckets=64, retention_days=7, quiet_start=1.0, forgets=True, expires=False, rewinds_keys=False, pulls_wait=False
+    key_buckets=64,
+    retention_days=7,
+    quiet_start=1.0,
+    forgets=True,
+    expires=False,
+    rewinds_keys=False,
+    takes_capital_goog=True,
+    pulls_wait=False,
 )
 
 

@@ -5,21 +5,30 @@ import re
 import secrets
 from dataclasses import dataclass
 
-_LEGAL = re.compile(r"(?![Gg][Oo][Oo][Gg])[A-Za-z][A-Za-z0-9._~-]{2,254}")
+RESERVED = "(?ai:goog)"
+"""How no name may start, as a pattern."""
+
+_LEGAL = re.compile(r"[A-Za-z][A-Za-z0-9._~-]{2,254}")
 _ILLEGAL_RUN = re.compile(r"[^A-Za-z0-9._~-]+")
-_GOOD_START = re.compile(r"(?![Gg][Oo][Oo][Gg])[A-Za-z]")
 _TOPIC_PATH = re.compile(r"projects/([^/]+)/topics/([^/]+)")
+_SUBSCRIPTION_PATH = re.compile(r"projects/[^/]+/subscriptions/[^/]+")
 
 MAX_VALUE_BYTES = 1000
 """For ordering keys and attribute values, which hold a kilobyte."""
 
 
-def resource_id(name: str) -> str:
+def resource_id(name: str, reserved: str = RESERVED) -> str:
     """Return a legal name as it is, and any other as a readable stem and a hash."""
-    if _LEGAL.fullmatch(name):
+    if _LEGAL.fullmatch(name) and not re.match(reserved, name):
         return name
     stem = _ILLEGAL_RUN.sub("-", name)[:200]
-    return f"{'' if _GOOD_START.match(stem) else 'x-'}{stem}-{_digest(name)[:16]}"
+    starts_well = stem[:1].isalpha() and not re.match(reserved, stem)
+    return f"{'' if starts_well else 'x-'}{stem}-{_digest(name)[:16]}"
+
+
+def is_named(group: str | None) -> bool:
+    """Whether a group is the full name of someone's subscription."""
+    return group is not None and _SUBSCRIPTION_PATH.fullmatch(group) is not None
 
 
 def bounded(text: str) -> str:
@@ -49,19 +58,20 @@ class Names:
     """Full resource names within one project."""
 
     project: str
+    reserved: str = RESERVED
 
     def topic(self, topic: str) -> str:
-        return topic if _TOPIC_PATH.fullmatch(topic) else f"projects/{self.project}/topics/{resource_id(topic)}"
+        return topic if _TOPIC_PATH.fullmatch(topic) else f"projects/{self.project}/topics/{self._id(topic)}"
 
     def owns(self, path: str) -> bool:
         return path.startswith(f"projects/{self.project}/")
 
     def group(self, topic: str, group: str) -> GroupPaths:
         joined = f"{self._short(topic)}-{group}"
-        dead = resource_id(f"{joined}.dead")
+        dead = self._id(f"{joined}.dead")
         return GroupPaths(
             self.topic(topic),
-            self._subscription(resource_id(joined)),
+            group if is_named(group) else self._subscription(self._id(joined)),
             f"projects/{self.project}/topics/{dead}",
             self._subscription(dead),
         )
@@ -69,6 +79,14 @@ class Names:
     def private(self, topic: str) -> str:
         """Return a new name for a subscription that one process reads."""
         return self._subscription(f"{resource_id(self._short(topic))[:200]}-fanout-{secrets.token_hex(8)}")
+
+    def timers(self, topic: str) -> tuple[str, str]:
+        """Return the topic and the subscription where a topic's delayed events wait."""
+        name = self._id(f"{self._short(topic)}.timers")
+        return f"projects/{self.project}/topics/{name}", self._subscription(name)
+
+    def _id(self, name: str) -> str:
+        return resource_id(name, self.reserved)
 
     def _subscription(self, name: str) -> str:
         return f"projects/{self.project}/subscriptions/{name}"

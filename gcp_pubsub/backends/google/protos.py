@@ -15,7 +15,9 @@ def _raw(name: str) -> Any:
 
 
 PubsubMessage = _raw("PubsubMessage")
+PublishResponse = _raw("PublishResponse")
 Subscription = _raw("Subscription")
+Topic = _raw("Topic")
 
 
 class Method(NamedTuple):
@@ -51,6 +53,7 @@ STREAMING_PULL = _method("Subscriber/StreamingPull", "subscription", "subscriber
 PULL = _method("Subscriber/Pull", "subscription", "subscriber", "PullResponse")
 ACKNOWLEDGE = _method("Subscriber/Acknowledge", "subscription", "subscriber")
 MODIFY_ACK_DEADLINE = _method("Subscriber/ModifyAckDeadline", "subscription", "subscriber")
+SEEK = _method("Subscriber/Seek", "subscription", "subscriber")
 CREATE_SUBSCRIPTION = _method("Subscriber/CreateSubscription", "name", "editor", request="Subscription")
 GET_SUBSCRIPTION = _method("Subscriber/GetSubscription", "subscription", "viewer", "Subscription")
 DELETE_SUBSCRIPTION = _method("Subscriber/DeleteSubscription", "subscription", "editor")

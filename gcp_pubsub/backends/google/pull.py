@@ -4,7 +4,9 @@ import asyncio
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import partial
 
+import anyio
 from msgspec.structs import replace
 
 from ...errors import PubSubError
@@ -12,6 +14,8 @@ from ...transport import Feed, Inbox, Letter, Message, Terms
 from . import messages, receipts
 from .connection import ADMIN_PATIENCE, Connection
 from .emulation import Rewinder
+from .flow import Flow
+from .lookout import Lookout
 from .protos import Proto
 from .sources import Group, Source
 from .stream import PullStream
@@ -28,29 +32,38 @@ class PullFeed(Feed):
 
     _inbox: Inbox
 
-    def __init__(self, connection: Connection, source: Source) -> None:
+    def __init__(self, connection: Connection, source: Source, streams: int = 1) -> None:
         config = connection.config
         self._lease = config.ack_deadline
         self.terms = Terms(window=config.window, lease=self._lease, ack_spacing=0.02)
         self._connection = connection
+        self._now = connection.runtime.loop.time
         self._source = source
-        self._stream: PullStream | None = None
+        self._stream_count = streams
+        self._streams: list[PullStream] = []
+        self._flow = Flow(config.window, streams)
+        self._lookout: Lookout | None = None
         self._rewinds = receipts.Rewinds()
         self._rewinder: Rewinder | None = None
 
     async def start(self, inbox: Inbox) -> None:
-        self._inbox = inbox
-        if (found := await self._source.provide(inbox)) is not None:
+        self._inbox, source = inbox, self._source
+        if (found := await source.provide(inbox)) is not None:
             self._learn(found.enable_message_ordering, found.enable_exactly_once_delivery)
-        self._stream = PullStream(self._connection, self._source, self, self._lease, self._connection.config.window)
-        if not self._source.seen:
-            await self._stream.accepted(ADMIN_PATIENCE)
-            self._source.seen = True
+        self._streams = [self._open_stream()]
+        if not source.seen:
+            await self._streams[0].accepted(ADMIN_PATIENCE)
+            source.seen = True
+        self._streams += [self._open_stream() for _ in range(self._stream_count - 1)]
+        self._lookout = source.look_out(self.trouble)
 
     async def stop(self) -> None:
-        stream, self._stream = self._stream, None
-        if stream is not None:
-            await stream.stop(gently=not self._source.private)
+        streams, self._streams = self._streams, []
+        if self._lookout is not None:
+            self._lookout.stop()
+        async with anyio.create_task_group() as stopping:
+            for stream in streams:
+                stopping.start_soon(partial(stream.stop, gently=not self._source.private))
 
     async def close(self) -> None:
         await self.stop()
@@ -62,16 +75,20 @@ class PullFeed(Feed):
             self._rewinder.acked(ack_ids, refused)
         if not refused:
             return {}
-        self._rewinds.soften(refused, self._connection.runtime.loop.time())
+        self._rewinds.soften(refused, self._now())
         return {position: refused[ack_id] for position, ack_id in enumerate(ack_ids) if ack_id in refused}
 
     async def release(self, released: Sequence[Message]) -> None:
         """A delay becomes the lease, which Google lets run out whether or not this process is still there."""
-        by_delay: defaultdict[int, list[str]] = defaultdict(list)
+        by_delay: defaultdict[int, list[Message]] = defaultdict(list)
         for message in released:
-            by_delay[min(math.ceil(message.delay), receipts.MAX_DEADLINE)].append(message.receipt)
-        for delay, ack_ids in by_delay.items():
+            by_delay[min(math.ceil(message.delay), receipts.MAX_DEADLINE)].append(message)
+        for delay, alike in by_delay.items():
+            ack_ids = [message.receipt for message in alike]
             await self._release(ack_ids if self._rewinder is None else self._rewinder.with_followers(ack_ids), delay)
+            if delay:
+                self._flow.defer(alike, self._now() + delay)
+                self._adjust_flow()
 
     async def abandon(self, lapsed: Sequence[Message]) -> None:
         """Google has taken them back. An old ack id may still work, and would nack them under their next worker."""
@@ -79,11 +96,19 @@ class PullFeed(Feed):
     async def extend(self, ack_ids: Sequence[str]) -> None:
         await receipts.set_deadline(self._connection, self._source.path, ack_ids, self._lease)
 
+    def widen(self, followers: int) -> None:
+        self._flow.followers = followers
+        self._adjust_flow()
+
     async def receive(self, response: Proto) -> None:
+        if self._flow.widened:
+            self._adjust_flow()
         if response.HasField("subscription_properties"):
             properties = response.subscription_properties
             self._learn(properties.message_ordering_enabled, properties.exactly_once_delivery_enabled)
         received = response.received_messages
+        if received and self._lookout is not None:
+            self._lookout.hear()
         if self._rewinder is not None:
             received, disordered = self._rewinder.sort_out(received)
             if disordered:
@@ -98,11 +123,19 @@ class PullFeed(Feed):
         await self._inbox.room()
 
     def trouble(self, error: PubSubError | None) -> None:
-        self._inbox.trouble(error)
+        self._inbox.trouble(error or (self._lookout and self._lookout.found))
+
+    def _open_stream(self) -> PullStream:
+        return PullStream(self._connection, self._source, self, self._lease, self._flow.limit)
+
+    def _adjust_flow(self) -> None:
+        if self._flow.adjust(self._now()):
+            for stream in self._streams:
+                stream.set_window(self._flow.limit)
 
     async def _release(self, ack_ids: Sequence[str], delay: int) -> None:
         if self.terms.withholds_runs and self.terms.confirms_acks:
-            self._rewinds.note_release(self._connection.runtime.loop.time())
+            self._rewinds.note_release(self._now())
         await receipts.set_deadline(self._connection, self._source.path, ack_ids, delay)
 
     def _learn(self, ordered: bool, exactly_once: bool) -> None:
@@ -115,15 +148,24 @@ class PullFeed(Feed):
         if self._lease < EXACTLY_ONCE_LEASE:
             self._lease = EXACTLY_ONCE_LEASE
             self.terms = replace(self.terms, lease=self._lease)
-            if self._stream is not None:
-                self._stream.set_lease(self._lease)
+            for stream in self._streams:
+                stream.set_lease(self._lease)
 
 
 class GroupFeed(PullFeed):
     def __init__(self, connection: Connection, group: Group) -> None:
-        super().__init__(connection, group)
+        super().__init__(connection, group, connection.config.streams)
+        self.terms = replace(self.terms, parks=not group.named)
         self._group = group
         self._learn(connection.config.ordering != "none", connection.config.exactly_once)
 
     async def park(self, letter: Letter) -> None:
         await self._group.park(letter)
+
+
+class PeekFeed(PullFeed):
+    """Takes no more than its reader has room for, since Google counts each delivery as an attempt."""
+
+    async def start(self, inbox: Inbox) -> None:
+        self._flow = Flow(inbox.vacancy, 1)
+        await super().start(inbox)

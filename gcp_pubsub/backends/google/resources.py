@@ -1,6 +1,7 @@
 """The topics and subscriptions that this library makes, and how it makes and deletes them."""
 
 import contextlib
+import re
 import time
 from collections.abc import Iterator
 from datetime import timedelta
@@ -9,6 +10,7 @@ from typing import Protocol
 
 from ...callback import logger
 from ...errors import ConfigurationError, NotFoundError, PubSubError, UnavailableError
+from ...filters import Filter
 from ...transport import Spec
 from . import owner, protos
 from .config import about_project_number
@@ -19,7 +21,7 @@ from .protos import Proto
 from .status import AlreadyExistsError
 
 LABEL = "gcp-pubsub"
-"""Marks what this library made, with its role: `topic`, `group`, `dead` or `private`."""
+"""Marks what this library made, with its role: `topic`, `group`, `dead`, `timers` or `private`."""
 
 CREATED_LABEL = "gcp-pubsub-created"
 """When a topic or a private subscription was made, in Unix seconds."""
@@ -28,6 +30,10 @@ DELETED_TOPIC = "_deleted-topic_"
 PRIVATE_LIFETIME = timedelta(days=1)
 SERVICE_MAX_ATTEMPTS = 100
 ACK_DEADLINE = 60
+MAX_FILTER_BYTES = 256
+
+_FILTER_TOKEN = re.compile(r'"(?:\\.|[^"\\])*"|\S')
+"""Spacing outside strings makes no difference."""
 
 _INIT_FIRST = "Call init(topic, group) first to keep early events."
 
@@ -41,6 +47,10 @@ class Reader(Protocol):
     ours: bool
 
     def end(self, error: PubSubError, *, deleted: bool = False) -> None: ...
+
+
+def filter_text(spec: Spec) -> str:
+    return "" if (wanted := Filter.of(spec.filter)) is None else wanted.text
 
 
 def deletion_of(path: str) -> NotFoundError:
@@ -62,9 +72,12 @@ class Resources:
         """Make a topic, and return whether it was missing."""
 
         async def create() -> bool:
+            topic = protos.Topic(name=path, labels=_dated(role))
+            if role == "topic" and self._config.retention is not None:
+                topic.message_retention_duration.FromTimedelta(timedelta(seconds=self._config.retention))
             missing = False
             with contextlib.suppress(AlreadyExistsError):
-                await self._call(protos.CREATE_TOPIC, name=path, labels=_dated(role))
+                await self._call(protos.CREATE_TOPIC, topic)
                 missing = True
             self._note_made(path)
             return missing
@@ -94,10 +107,17 @@ class Resources:
         wanted = self._group(paths, spec)
         existing = await self.find(paths.subscription)
         if existing is None:
+            if len(wanted.filter.encode()) > MAX_FILTER_BYTES:
+                raise ConfigurationError(
+                    f"The filter of {spec} is {len(wanted.filter.encode()):,} bytes in Google's syntax, which takes "
+                    f"{MAX_FILTER_BYTES}: {wanted.filter}. Use fewer or shorter values, or check them in the callback."
+                )
             existing = await self._create_group(paths, wanted)
         elif LABEL in existing.labels and existing.topic == paths.topic:
             await self.ensure_dead_letters(paths)  # if their subscription is gone, the service parks into nothing
         _check_topic(existing, paths.topic)
+        if reading:
+            _check_filter(existing, wanted.filter)
         if self._config.quirks.forgets:
             self._emulated_groups.setdefault(paths.topic, {})[paths] = spec
         if self._config.push is not None:
@@ -117,13 +137,14 @@ class Resources:
 
         await self.connection.flights.join(paths.dead_subscription, ensure)
 
-    async def create_private(self, path: str, topic_path: str) -> Proto:
+    async def create_private(self, path: str, topic_path: str, filter: str) -> Proto:
         subscription = protos.Subscription(
             name=path,
             topic=topic_path,
             labels=_dated("private"),
             ack_deadline_seconds=ACK_DEADLINE,
             enable_message_ordering=self._config.ordering != "none",
+            filter=filter if len(filter.encode()) <= MAX_FILTER_BYTES else "",  # the process applies it in any case
         )
         subscription.expiration_policy.ttl.FromTimedelta(PRIVATE_LIFETIME)
         subscription.message_retention_duration.FromTimedelta(PRIVATE_LIFETIME)  # it may not exceed the lifetime
@@ -172,9 +193,9 @@ class Resources:
                 spared = spared or subscription is not None or not owns(path)
                 continue
             await self._withdraw(path)
-            if subscription is not None and subscription.labels.get(LABEL) not in ("private", "dead"):
+            if subscription is not None and subscription.labels.get(LABEL) not in ("private", "dead", "timers"):
                 for dead_topic in _dead_topics_of(subscription):
-                    await self._remove_dead_letters(dead_topic)
+                    await self.remove_companion(dead_topic, "dead")
         with contextlib.suppress(NotFoundError):
             if everything or (not spared and owns(topic_path) and await self._role(topic_path)):
                 await self.delete_topic(topic_path)
@@ -193,9 +214,10 @@ class Resources:
         for reader in [reader for reader in self.readers if reader.path == path]:
             reader.end(deletion_of(path), deleted=True)  # at once, so that subscribing again starts afresh
 
-    async def _remove_dead_letters(self, topic_path: str) -> None:
+    async def remove_companion(self, topic_path: str, role: str) -> None:
+        """Delete the topic for some dead letters or timers, if this library made it as that."""
         with contextlib.suppress(NotFoundError):
-            if await self._role(topic_path) == "dead":
+            if await self._role(topic_path) == role:
                 await self.remove(topic_path, everything=False)
 
     async def _role(self, topic_path: str) -> str:
@@ -212,7 +234,7 @@ class Resources:
             if letters is None and not isinstance(error, UnavailableError):  # after which it may yet take effect
                 with contextlib.suppress(PubSubError):
                     if await self.find(paths.subscription) is None:
-                        await self._remove_dead_letters(paths.dead_topic)
+                        await self.remove_companion(paths.dead_topic, "dead")
             raise
 
     async def _provide_dead_letters(self, paths: GroupPaths, existing: Proto | None) -> None:
@@ -268,6 +290,7 @@ class Resources:
     def _group(self, paths: GroupPaths, spec: Spec) -> Proto:
         subscription = self.lasting(paths.subscription, paths.topic, "group")
         subscription.enable_message_ordering = self._config.ordering != "none"
+        subscription.filter = filter_text(spec)
         subscription.enable_exactly_once_delivery = self._config.exactly_once
         subscription.dead_letter_policy.dead_letter_topic = paths.dead_topic
         subscription.dead_letter_policy.max_delivery_attempts = SERVICE_MAX_ATTEMPTS
@@ -315,6 +338,11 @@ def _differences(existing: Proto, wanted: Proto) -> Iterator[str]:
     for setting in ("enable_message_ordering", "enable_exactly_once_delivery"):
         if getattr(wanted, setting) and not getattr(existing, setting):
             yield f"{existing.name} exists without {setting}, and is used as it is. Replace it to get that."
+    if wanted.filter and not existing.filter:
+        yield (
+            f"{existing.name} exists without a filter, which Google cannot add. This process applies {wanted.filter} "
+            "itself, and what it skips is gone for the whole group."
+        )
     theirs, ours = (each.dead_letter_policy.dead_letter_topic for each in (existing, wanted))
     if theirs and theirs != ours:
         yield (
@@ -327,6 +355,17 @@ def _dead_topics_of(subscription: Proto) -> set[str]:
     """A group that someone else made may have no policy or another, and yet have had events parked."""
     _, project, _, name = subscription.name.split("/")
     return {subscription.dead_letter_policy.dead_letter_topic, Names(project).topic(f"{name}.dead")} - {""}
+
+
+def _check_filter(subscription: Proto, wanted: str) -> None:
+    """A worker without a filter may read a subscription that someone else has given one."""
+    if not subscription.filter or not (wanted or LABEL in subscription.labels):
+        return
+    if _FILTER_TOKEN.findall(subscription.filter) != _FILTER_TOKEN.findall(wanted):
+        raise ConfigurationError(
+            f"{subscription.name} has the filter `{subscription.filter}`, but this worker has "
+            f"{f'`{wanted}`' if wanted else 'none'}. Google cannot change a filter: pass the same, or use a new group."
+        )
 
 
 def _check_topic(subscription: Proto, topic_path: str) -> None:

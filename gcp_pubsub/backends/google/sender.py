@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from grpc import StatusCode
 
-from ...errors import InvalidEventError, NotFoundError, PubSubError, UnavailableError
-from ...transport import Message
+from ...attributes import MAX_COUNT
+from ...errors import ConfigurationError, InvalidEventError, NotFoundError, PubSubError, UnavailableError
+from ...transport import Message, Stored
 from . import messages, protos, status
 from .names import bounded
 from .protos import Proto
@@ -42,27 +43,45 @@ class Sender:
         config, topic = self._config, message.topic
         if type(topic) is Verbatim:
             return Destination(topic, message.key or "", True), message.key
+        if message.format != "event":
+            self.check_format(topic, message.format)
+            return Destination(topic, message.key or "", False), message.key
+        prefix = config.prefix_of(topic) if config.shared_prefixes else None
+        if prefix is not None and len(message.attributes) >= MAX_COUNT and messages.TOPIC not in message.attributes:
+            raise InvalidEventError(
+                f"On a shared prefix an attribute names the topic, so an event has at most {MAX_COUNT - 1} of its own."
+            )
         sequence = message.key if config.ordering == "run" else topic if config.ordering == "topic" else None
         key = ""
         if sequence is not None:
             key = bounded(sequence)
             if config.buckets:
                 key = f"bucket-{zlib.crc32(key.encode()) % config.buckets}"
-        return Destination(config.prefix_of(topic) or topic, key, False), sequence
+        return Destination(prefix or topic, key, False), sequence
 
-    async def send(self, to: Destination, batch: Sequence[Message]) -> None:
+    def check_format(self, topic: str, format: str) -> None:
+        if format != "event" and (prefix := self._config.carrier_of(topic)) is not None:
+            raise ConfigurationError(
+                f"Topic {topic!r} is on the shared prefix {prefix!r}, where an attribute of the library's names the "
+                f"topic, so it cannot carry format={format!r}. Use the default format, or a topic outside the prefix."
+            )
+
+    async def send(self, to: Destination, batch: Sequence[Message]) -> list[Stored] | None:
         path = await self._resources.paths.topic(to.topic)
         try:
             if path in self._connection.deleted:  # Google would take the publish, and drop it
                 await self._connection.call(protos.GET_TOPIC, topic=path)
                 self._connection.deleted.discard(path)
-            await self._publish(self._request(path, to, batch))
+            reply = await self._publish(self._request(path, to, batch))
         except NotFoundError as error:
             if not to.verbatim and self._resources.may_create(path):
                 await self._resources.restore_topic(path)
             elif path not in self._connection.made:
                 raise
             raise UnavailableError(f"{path} has been created, but Google does not know it yet.") from error
+        if all(message.format == "event" for message in batch):
+            return None  # their ids are their own, so the reply need not be read
+        return [Stored(id=message_id) for message_id in protos.PublishResponse.FromString(reply).message_ids] or None
 
     def _request(self, path: str, to: Destination, batch: Sequence[Message]) -> Proto:
         shared = not to.verbatim and to.topic in self._config.prefixes
@@ -73,20 +92,22 @@ class Sender:
             proto.data = message.body
             if key:
                 proto.ordering_key = key
-            if shared:
+            if shared and message.format == "event":
                 proto.attributes[messages.TOPIC] = bounded(message.topic)
             if message.attributes:
                 proto.attributes.update(message.attributes)
         return request
 
-    async def _publish(self, request: Proto) -> None:
-        for timeout in ATTEMPT_TIMEOUTS:
+    async def _publish(self, request: Proto) -> bytes:
+        timeouts = iter(ATTEMPT_TIMEOUTS)
+        while True:
             try:
-                await self._connection.send(protos.PUBLISH, request, timeout)
-                return
+                reply: bytes = await self._connection.send(protos.PUBLISH, request, timeout := next(timeouts))
             except PubSubError as error:
                 code = status.code_of(error)
                 if code is StatusCode.INVALID_ARGUMENT:  # as all are for one message that breaks the topic's schema
                     raise InvalidEventError(str(error)) from error.__cause__
                 if code is not StatusCode.DEADLINE_EXCEEDED or timeout == ATTEMPT_TIMEOUTS[-1]:
                     raise
+            else:
+                return reply

@@ -8,8 +8,9 @@ import msgspec
 
 from ...errors import InvalidEventError, NotFoundError, PubSubError
 from ...event import Event
-from ...transport import Feed, Inbox, Terms
+from ...transport import Feed, Inbox, Spec, Terms
 from . import messages
+from .lookout import Lookout
 from .names import bounded
 from .protos import Proto
 from .resources import Resources
@@ -50,9 +51,10 @@ class SharedPrefix:
         self._gone = gone
         self._watchers: dict[str, list[Inbox]] = {}
         self._stream: PullStream | None = None
+        self._lookout: Lookout | None = None
         self._idle_timer: asyncio.TimerHandle | None = None
         self._over = False
-        self._private = Private(resources, prefix)
+        self._private = Private(resources, Spec(topic=prefix, group=None))
 
     async def watch(self, topic: str, inbox: Inbox) -> None:
         if self._idle_timer is not None:
@@ -77,6 +79,8 @@ class SharedPrefix:
         self._over = True
         if self._idle_timer is not None:
             self._idle_timer.cancel()
+        if self._lookout is not None:
+            self._lookout.stop()
         if self._stream is not None:
             await self._stream.stop(gently=False)
         await self._private.close()
@@ -97,6 +101,8 @@ class SharedPrefix:
             for inbox in self._watchers[topic]:
                 messages.deliver(inbox, self._private, arrivals)
         self._stream.acknowledge(ack_ids)
+        if ack_ids and self._lookout is not None:
+            self._lookout.hear()
 
     async def room(self) -> None:
         """There always is."""
@@ -104,7 +110,7 @@ class SharedPrefix:
     def trouble(self, error: PubSubError | None) -> None:
         """One stream has one outage, however many watch it."""
         for position, inbox in enumerate(self._inboxes()):
-            inbox.trouble(error, quietly=position > 0)
+            inbox.trouble(error or (self._lookout and self._lookout.found), quietly=position > 0)
 
     def end(self, error: PubSubError, *, deleted: bool = False) -> None:
         self._retire()
@@ -130,6 +136,7 @@ class SharedPrefix:
 
     async def _open(self) -> None:
         await self._private.provide(self)
+        self._lookout = self._private.look_out(self.trouble)
         self._stream = PullStream(self._connection, self._private, self, LEASE, self._connection.config.window)
 
 

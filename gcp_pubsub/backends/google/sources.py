@@ -1,15 +1,17 @@
 """The subscriptions that this process reads: how each kind comes to be, and what its disappearance means."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Protocol
 
 from ...callback import logger
 from ...errors import AccessError, NotFoundError, PubSubError
 from ...transport import Letter, Spec
 from . import status
-from .names import bounded
+from .lookout import Lookout
+from .names import bounded, is_named
 from .protos import Proto
-from .resources import DELETED_TOPIC, LABEL, Resources
+from .resources import LABEL, Resources, filter_text
 
 
 class Audience(Protocol):
@@ -63,15 +65,10 @@ class Source(ABC):
         except AccessError:
             return False
 
-    async def orphaned(self) -> NotFoundError | None:
-        """Look whether the topic has been deleted, which no stream is told. Raise if that cannot be found out."""
-        found = await self._resources.find(self.path)
-        if found is None or found.topic != DELETED_TOPIC:
-            return None
-        return NotFoundError(
-            f"The topic {self.topic_path} was deleted, so {self.path} gets nothing new, even from a new topic of that "
-            "name. Delete the subscription once it is empty, and subscribe again."
-        )
+    def look_out(self, alarm: Callable[[PubSubError], None]) -> Lookout | None:
+        """Watch for the topic's deletion, where admin calls are allowed."""
+        allowed = self.private or self._connection.config.create
+        return Lookout(self._resources, self.path, self.topic_path, alarm) if allowed else None
 
     def end(self, error: PubSubError, *, deleted: bool = False) -> None:
         self.deleted = self.deleted or deleted
@@ -89,21 +86,27 @@ class Group(Source):
 
     private = False
 
-    def __init__(self, resources: Resources, spec: Spec, dead: Parker) -> None:
+    def __init__(self, resources: Resources, spec: Spec, dead: Parker | None) -> None:
         super().__init__(resources, spec.topic)
         self._group = spec.group or ""
-        self.redrives_for = bounded(self._group)
+        self.named = is_named(spec.group)
+        """Whether it is someone's subscription, given by its full name. It has no `dead` letters of ours."""
+        self.redrives_for = None if self.named or spec.peek else bounded(self._group)
+        self._managed = self._connection.config.create and not (self.named or spec.peek)
         self._spec = spec
         self._dead = dead
 
     async def park(self, letter: Letter) -> None:
+        assert self._dead is not None
         if not self.deleted:  # or a run's last callback could bring its cleared dead letters back
             await self._dead.park(letter)
 
     async def restore(self, *, after_outage: bool) -> bool:
-        if self._connection.config.create:
+        if self._managed:
             return await super().restore(after_outage=after_outage)
         if after_outage or not self.seen:
+            if self.named or self._spec.peek:
+                raise NotFoundError(f"{self.path} does not exist. Check its name with `gcp-pubsub topics`.")
             raise NotFoundError(
                 f"{self.path} does not exist, and create=False forbids making it. "
                 "Apply the Terraform module, or call init(topic, group) with create=True."
@@ -113,7 +116,7 @@ class Group(Source):
     async def _provide(self) -> Proto | None:
         paths = await self._resources.paths.group(self._topic, self._group)
         self.path = paths.subscription
-        if not self._connection.config.create:
+        if not self._managed:
             return None
         return await self._resources.ensure_group(paths, self._spec)
 
@@ -122,7 +125,11 @@ class Private(Source):
     """A subscription that one process reads, deletes when done, and leaves to expire if it crashes."""
 
     private = True
-    _may_exist = False
+
+    def __init__(self, resources: Resources, spec: Spec) -> None:
+        super().__init__(resources, spec.topic)
+        self._filter = filter_text(spec)
+        self._may_exist = False
 
     async def close(self) -> None:
         await super().close()
@@ -134,7 +141,7 @@ class Private(Source):
         self.path = self.path or self._connection.names.private(self._topic)
         self._may_exist = True  # even if the answer is lost
         try:
-            return await self._resources.create_private(self.path, self.topic_path)
+            return await self._resources.create_private(self.path, self.topic_path, self._filter)
         except NotFoundError:
             self._may_exist = False
             raise

@@ -4,7 +4,7 @@ from google.rpc import error_details_pb2, status_pb2
 from grpc import StatusCode
 from grpc.aio import AioRpcError
 
-from ...errors import AccessError, NotFoundError, PubSubError, UnavailableError
+from ...errors import AccessError, ConfigurationError, NotFoundError, PubSubError, UnavailableError
 from .protos import Method, Proto
 
 PASSING = {
@@ -84,7 +84,8 @@ def _judge(code: StatusCode, detail: str, method: Method, endpoint: str) -> tupl
     if code is StatusCode.RESOURCE_EXHAUSTED:
         return UnavailableError, "Check the project's quotas; shared_prefixes spares topics and admin calls."
     if code is StatusCode.FAILED_PRECONDITION:
-        return PubSubError, "Check that it is not detached, of another delivery type, or missing its key."
+        kind = ConfigurationError if method.name == "StreamingPull" else PubSubError
+        return kind, "Check that it is not detached, of another delivery type, or missing its key."
     if code in PASSING:
         return UnavailableError, f"Check that {endpoint} is up and can be reached."
     return PubSubError, ""

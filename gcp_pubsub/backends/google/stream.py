@@ -23,10 +23,6 @@ from .sources import Source
 HEARTBEAT = 30.0
 """The seconds between pings. A server that has answered one and then misses one has a dead stream."""
 
-FIRST_LOOK = 30.0
-LAST_LOOK = 3600.0
-"""After this many seconds without a message the topic is looked for, and again each time that the silence doubles."""
-
 GRANT_PATIENCE = 600.0
 """For how many seconds a running subscription that is denied keeps trying. A grant takes minutes to hold."""
 
@@ -80,8 +76,6 @@ class PullStream:
         self._watchdog = anyio.CancelScope()
         self._winding_up = False
         self._denied_at: float | None = None
-        self._message_at = self._runtime.loop.time()
-        self._orphaned: PubSubError | None = None
         self._stopping = False
         self._ended = False
         self._problem: PubSubError | None = None
@@ -100,6 +94,11 @@ class PullStream:
     def set_lease(self, seconds: int) -> None:
         self._opening.stream_ack_deadline_seconds = seconds
         self._requests.put_nowait(_Request(stream_ack_deadline_seconds=seconds))
+
+    def set_window(self, window: Window) -> None:
+        """Only a stream's first request can say it. The next stream takes over this one's leases and keys."""
+        self._opening.max_outstanding_messages, self._opening.max_outstanding_bytes = window
+        self._wind_up()
 
     async def stop(self, *, gently: bool) -> None:
         """Close the stream. `gently`, what is already on its way is still received."""
@@ -121,33 +120,14 @@ class PullStream:
             self._pause.cancel()
 
     async def _run(self) -> None:
-        looks = self._connection.config.create or self._source.private
-        lookout = self._runtime.spawn(self._look_out()) if looks else None
         try:
             await self._keep_open()
         except Exception as error:
             if not self._stopping:
                 self._source.end(as_pubsub_error(error, f"Pulling {self._path}"))
         finally:
-            if lookout is not None:
-                lookout.cancel()
             self._ended = True
             self._changed.notify()
-
-    async def _look_out(self) -> None:
-        """Notice a deleted topic. The stream stays open, since the subscription may still hold events."""
-        now = self._runtime.loop.time
-        while self._orphaned is None:
-            last = self._message_at
-            await asyncio.sleep(max(last + FIRST_LOOK - now(), min(now() - last, LAST_LOOK)))
-            if self._message_at == last and self._accepted:
-                try:
-                    self._orphaned = await self._source.orphaned()
-                except UnavailableError:
-                    continue
-                except PubSubError:
-                    return  # the subscriber role cannot look
-        self._listener.trouble(self._orphaned)
 
     async def _keep_open(self) -> None:
         pauses = backoff(0.05, 5.0)
@@ -247,9 +227,7 @@ class PullStream:
 
     async def _receive(self, response: Proto) -> None:
         self._heard, self._heard_at = True, time.time()
-        if response.received_messages:
-            self._message_at = self._runtime.loop.time()
-        else:
+        if not response.received_messages:
             self._answers_pings = True
         self._accept()
         await self._listener.receive(response)
@@ -257,7 +235,7 @@ class PullStream:
     def _accept(self) -> None:
         if not self._accepted:
             self._accepted, self._denied_at = True, None
-            self._listener.trouble(self._orphaned)
+            self._listener.trouble(None)
             self._changed.notify()
 
     def _beat(self, first: bool = False) -> None:

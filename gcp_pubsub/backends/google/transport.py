@@ -1,14 +1,17 @@
 """The engine's transport over Google Cloud Pub/Sub."""
 
 from collections.abc import Collection, Hashable, Sequence
+from datetime import datetime
+from typing import Literal
 
 from ...errors import AccessError, ConfigurationError
-from ...transport import Feed, Host, Letter, Message, Spec, Transport
-from . import status
+from ...transport import Feed, Host, Letter, Message, Spec, Stored, Transport
+from . import seeking, status
 from .config import Config
 from .connection import Connection
 from .dead_letters import DeadLetters
-from .pull import GroupFeed, PullFeed
+from .names import is_named
+from .pull import GroupFeed, PeekFeed, PullFeed
 from .push.feed import PushFeed
 from .resources import Resources
 from .sender import Destination, Sender
@@ -32,20 +35,25 @@ class GoogleTransport(Transport):
     def route(self, message: Message) -> tuple[Hashable, Hashable | None]:
         return self._sender.route(message)
 
-    async def send(self, topic: Destination, batch: Sequence[Message]) -> None:
-        await self._sender.send(topic, batch)
+    async def send(self, topic: Destination, batch: Sequence[Message]) -> Sequence[Stored] | None:
+        return await self._sender.send(topic, batch)
 
     def attach(self, spec: Spec) -> Feed:
         if spec.group is not None:
-            group = Group(self.resources, spec, self._dead(spec.topic, spec.group))
+            group = Group(self.resources, spec, None if is_named(spec.group) else self._dead(spec.topic, spec.group))
+            if spec.peek:
+                return PeekFeed(self.connection, group)
             if self._config.push is not None:
                 return PushFeed(group, spec, self._config, self.connection.runtime, self.push_feeds)
             return GroupFeed(self.connection, group)
         if (prefix := self._config.carrier_of(spec.topic)) is not None:
+            self._sender.check_format(spec.topic, spec.format)
             return SharedFeed(lambda: self._shared_prefix(prefix), spec.topic)
-        return PullFeed(self.connection, Private(self.resources, spec.topic))
+        return PullFeed(self.connection, Private(self.resources, spec))
 
     async def init(self, topic: str, group: str | None) -> None:
+        if is_named(group):
+            return
         if group is not None:
             self._check_group(topic)
         if not self._config.create:
@@ -65,7 +73,7 @@ class GoogleTransport(Transport):
             return
         path = await self.resources.paths.topic(topic)
         try:
-            await self.resources.remove(path, everything=False)
+            await self._remove(topic, path, everything=False)
         except AccessError as error:
             if not status.lacks_grant(error):
                 raise
@@ -86,7 +94,7 @@ class GoogleTransport(Transport):
                 f"{path} is not in this bus's project, {names.project!r}, so it is not destroyed. "
                 "clear_topic removes your own subscriptions to it."
             )
-        await self.resources.remove(path, everything=True)
+        await self._remove(topic, path, everything=True)
 
     async def dead_letters(self, topic: str, group: str, limit: int) -> Sequence[Letter]:
         return await self._dead(topic, group).peek(limit)
@@ -97,6 +105,11 @@ class GoogleTransport(Transport):
     async def discard(self, topic: str, group: str, ids: Collection[str]) -> int:
         return await self._dead(topic, group).discard(ids)
 
+    async def seek(self, topic: str, group: str, to: datetime | Literal["earliest", "latest"]) -> None:
+        if not is_named(group):
+            self._check_group(topic)
+        await seeking.seek(self.connection, (await self.resources.paths.group(topic, group)).subscription, to)
+
     async def close(self) -> None:
         try:
             for shared in list(self._shared.values()):
@@ -104,7 +117,17 @@ class GoogleTransport(Transport):
         finally:
             await self.connection.close()
 
+    async def _remove(self, topic: str, path: str, *, everything: bool) -> None:
+        """The timers go first, or one that fires would make the topic again."""
+        await self.resources.remove_companion(self.connection.names.timers(topic)[0], "timers")
+        await self.resources.remove(path, everything=everything)
+
     def _dead(self, topic: str, group: str) -> DeadLetters:
+        if is_named(group):
+            raise ConfigurationError(
+                f"{group} is read by its name, so its dead letters are left to its own dead-letter policy. Subscribe "
+                "to a subscription of that policy's topic, by its name too."
+            )
         self._check_group(topic)
         return DeadLetters(self.connection, self.resources, topic, group)
 

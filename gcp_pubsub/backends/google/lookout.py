@@ -1,0 +1,57 @@
+"""Noticing a deleted topic. Its subscriptions stay, and their streams are told nothing."""
+
+import asyncio
+from collections.abc import Callable
+
+from ...errors import NotFoundError, PubSubError, UnavailableError
+from .resources import DELETED_TOPIC, Resources
+
+FIRST_LOOK = 30.0
+LAST_LOOK = 3600.0
+"""After this many seconds without a message the topic is looked for, and again each time that the silence doubles."""
+
+
+class Lookout:
+    """Calls `alarm` once. The streams stay open, since the subscription may still hold events."""
+
+    def __init__(self, resources: Resources, path: str, topic_path: str, alarm: Callable[[PubSubError], None]) -> None:
+        self.found: PubSubError | None = None
+        self._resources = resources
+        self._runtime = resources.connection.runtime
+        self._path = path
+        self._topic_path = topic_path
+        self._alarm = alarm
+        self._heard_at = self._runtime.loop.time()
+        self._task: asyncio.Task[None] | None = None
+        self._timer = self._runtime.loop.call_later(FIRST_LOOK, self._wake)
+
+    def hear(self) -> None:
+        self._heard_at = self._runtime.loop.time()
+
+    def stop(self) -> None:
+        self._timer.cancel()
+        if self._task is not None:
+            self._task.cancel()
+
+    def _wake(self) -> None:
+        silence = self._runtime.loop.time() - self._heard_at
+        if silence < FIRST_LOOK:
+            self._timer = self._runtime.loop.call_later(FIRST_LOOK - silence, self._wake)
+        else:
+            self._task = self._runtime.spawn(self._look(min(silence, LAST_LOOK)))
+
+    async def _look(self, pause: float) -> None:
+        try:
+            subscription = await self._resources.find(self._path)
+        except UnavailableError:
+            subscription = None  # the stream tells of an outage, as of a subscription that is gone
+        except PubSubError:
+            return  # the subscriber role cannot look
+        if subscription is None or subscription.topic != DELETED_TOPIC:
+            self._timer = self._runtime.loop.call_later(pause, self._wake)
+            return
+        self.found = NotFoundError(
+            f"The topic {self._topic_path} was deleted, so {self._path} gets nothing new, even from a new topic of "
+            "that name. Delete the subscription once it is empty, and subscribe again."
+        )
+        self._alarm(self.found)

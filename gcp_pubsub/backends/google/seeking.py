@@ -1,0 +1,52 @@
+"""Moving a group back or forth in time."""
+
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Literal
+
+from grpc import StatusCode
+
+from ...callback import logger
+from ...errors import AccessError, ConfigurationError, NotFoundError, PubSubError
+from . import protos, status
+from .connection import Connection
+from .resources import DELETED_TOPIC
+
+_EARLIEST = datetime(2000, 1, 1, tzinfo=UTC)
+
+
+async def seek(connection: Connection, path: str, to: datetime | Literal["earliest", "latest"]) -> None:
+    now = datetime.now(UTC)
+    when = _EARLIEST if to == "earliest" else now if to == "latest" else min(max(to, _EARLIEST), now)
+    if when < now:
+        await _check_retention(connection, path)
+    request = protos.SEEK.request(subscription=path)
+    request.time.FromDatetime(when)
+    try:
+        await connection.call(protos.SEEK, request)
+    except PubSubError as error:
+        if status.code_of(error) is not StatusCode.UNIMPLEMENTED:
+            raise
+        raise ConfigurationError(
+            f"{error} The emulator cannot seek a subscription that keeps order. Try it with ordering='none'."
+        ) from error.__cause__
+
+
+async def _check_retention(connection: Connection, path: str) -> None:
+    """Google takes a seek that finds nothing kept, and all that it does then is drop the older part of the backlog."""
+    try:
+        subscription = await connection.call(protos.GET_SUBSCRIPTION, subscription=path)
+    except AccessError:
+        logger.warning("%s is sought back unchecked, for want of roles/pubsub.viewer. Only what is kept comes.", path)
+        return
+    if subscription.retain_acked_messages or subscription.topic_message_retention_duration.seconds:
+        return
+    if subscription.topic != DELETED_TOPIC:
+        with suppress(AccessError, NotFoundError):  # the emulator does not show a topic's retention on a subscription
+            if (await connection.call(protos.GET_TOPIC, topic=subscription.topic)).message_retention_duration.seconds:
+                return
+    raise ConfigurationError(
+        f"A seek of {path} into the past can bring nothing back, since neither it nor its topic keeps acked events. "
+        "For next time, create the topic with retention=, in the library or in Terraform, or run "
+        f"`gcloud pubsub topics update {subscription.topic} --message-retention-duration=7d`."
+    )
