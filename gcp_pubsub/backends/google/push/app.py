@@ -2,17 +2,16 @@
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable, MutableMapping
+from collections.abc import Awaitable, Callable, Collection, Mapping, MutableMapping
 from http import HTTPStatus
 from typing import Any
 
 from ....callback import finish, logger
-from ....delivery.engine import Engine
 from ....errors import ClosedError
+from ....transport import Host
 from ..config import PushOptions
-from ..transport import GoogleTransport
 from . import envelope
-from .feed import Limits
+from .feed import Limits, PushFeed
 from .refusal import Refusal
 from .tokens import Verifier
 
@@ -37,16 +36,15 @@ class PushApp:
 
     def __init__(
         self,
-        engine: Engine,
-        transport: GoogleTransport,
+        host: Host,
+        feeds: Mapping[str, PushFeed],
         options: PushOptions,
         startup: Callable[[], Awaitable[object]] | None,
         close: Callable[[], Awaitable[None]],
     ) -> None:
-        self._engine = engine
-        self._runtime = engine.runtime
-        self._transport = transport
-        self._verifier = Verifier(engine.runtime, options) if options.verify else None
+        self._host = host
+        self._feeds = feeds
+        self._verifier = Verifier(host, options) if options.verify else None
         self._ack_deadline = options.ack_deadline
         self._warned_at: dict[HTTPStatus, float] = {}
         self._startup = startup
@@ -92,44 +90,42 @@ class PushApp:
     async def _handle(self, scope: Scope, receive: Receive) -> None:
         if scope["method"] != "POST":
             raise Refusal(HTTPStatus.METHOD_NOT_ALLOWED, "Pub/Sub pushes with POST.")
-        headers = dict(scope["headers"])
+        headers = {name.decode("latin-1").lower(): value.decode(errors="replace") for name, value in scope["headers"]}
         try:
-            self._runtime.enter()
-            limits = Limits.of(self._runtime.loop.time(), self._ack_deadline)
+            self._host.enter()
+            limits = Limits.of(self._host.loop.time(), self._ack_deadline)
             if self._verifier is not None:
-                await self._verifier.check(headers.get(b"authorization", b""))
+                await self._verifier.check(headers.get("authorization", "").encode())
         except ClosedError:
             raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, "This worker is shutting down.") from None
         try:
             async with asyncio.timeout_at(limits.cancel_at):
-                body = await _read_body(headers.get(b"content-length", b""), receive)
+                body = await _read_body(headers.get("content-length", ""), receive)
         except TimeoutError:
             raise Refusal(HTTPStatus.REQUEST_TIMEOUT, "The body did not arrive within the ack deadline.") from None
-        subscription, message, attempt = envelope.read(body)
-        feeds = self._transport.push_feeds
-        if subscription not in feeds:
+        subscription, message, attempt = envelope.read(headers, body, self._filtered_by)
+        if subscription not in self._feeds:
             raise Refusal(
                 HTTPStatus.SERVICE_UNAVAILABLE,
                 "No callback here is subscribed to that subscription now.",
-                f"It is for {subscription[:400]!r}, and this bus has {sorted(feeds)}. Subscribe at start-up.",
+                f"It is for {subscription[:400]!r}, and this bus has {sorted(self._feeds)}. Subscribe at start-up.",
             )
-        await feeds[subscription].handle(message, attempt, limits, self._flush)
+        await self._feeds[subscription].handle(message, attempt, limits)
 
-    async def _flush(self) -> None:
-        """Wait for publishes in progress, those that a cache is still storing included."""
-        assert self._engine.outlet is not None
-        await self._engine.outlet.flush()
+    def _filtered_by(self, subscription: str) -> Collection[str]:
+        feed = self._feeds.get(subscription)
+        return () if feed is None else feed.spec.filter or ()
 
     def _warn(self, refusal: Refusal) -> None:
         now = asyncio.get_running_loop().time()
-        if refusal.advice and now >= self._warned_at.get(refusal.status, -math.inf) + WARNING_INTERVAL:
+        if refusal.advice is not None and now >= self._warned_at.get(refusal.status, -math.inf) + WARNING_INTERVAL:
             self._warned_at[refusal.status] = now
             logger.warning("A push was refused with %d. %s %s", refusal.status, refusal, refusal.advice)
 
 
-async def _read_body(declared: bytes, receive: Receive) -> bytearray:
+async def _read_body(declared: str, receive: Receive) -> bytearray:
     too_large = Refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"A push body is at most {MAX_BODY:,} bytes.")
-    if declared.isdigit() and float(declared) > MAX_BODY:
+    if declared.isdecimal() and float(declared) > MAX_BODY:
         raise too_large
     body = bytearray()
     while True:

@@ -1,19 +1,25 @@
-"""The body of a push request."""
+"""The message in a push request: wrapped in JSON, as Eventarc sends it too, or unwrapped, with metadata in headers."""
 
+from collections.abc import Callable, Collection, Mapping
 from datetime import UTC, datetime
 from http import HTTPStatus
 from typing import Annotated, NamedTuple
 
 import msgspec
 
-from ..protos import Message, PubsubMessage
+from ..protos import Proto, PubsubMessage
+from .headers import attributes_in
 from .refusal import Refusal
+
+_METADATA = "x-goog-pubsub-"
+_REMEDY = "An unwrapped push needs its metadata: set --push-no-wrapper-write-metadata, or turn unwrapping off."
 
 
 class _Message(msgspec.Struct, rename="camel"):
     message_id: Annotated[str, msgspec.Meta(min_length=1)]
     data: bytes = b""
     attributes: dict[str, str] | None = None
+    ordering_key: str | None = None
     publish_time: datetime | None = None
 
 
@@ -25,20 +31,37 @@ class _Body(msgspec.Struct, rename="camel"):
 
 class Envelope(NamedTuple):
     subscription: str
-    message: Message
+    message: Proto
     attempt: int
 
 
 _decode = msgspec.json.Decoder(_Body).decode
 
 
-def read(body: bytes | bytearray) -> Envelope:
+def read(headers: Mapping[str, str], body: bytearray, filtered_by: Callable[[str], Collection[str]]) -> Envelope:
+    """Return a request's message, or raise a `Refusal`. `filtered_by` gives the names in a subscription's filter."""
     try:
-        envelope = _decode(body)
+        envelope = _unwrapped(headers, body, filtered_by) if f"{_METADATA}message-id" in headers else _decode(body)
         sent = envelope.message
-        message = PubsubMessage(message_id=sent.message_id, data=sent.data, attributes=sent.attributes)
+        message = PubsubMessage(
+            message_id=sent.message_id, data=sent.data, attributes=sent.attributes, ordering_key=sent.ordering_key
+        )
         message.publish_time.FromDatetime(sent.publish_time or datetime.now(UTC))
     except (msgspec.DecodeError, ValueError, OverflowError, RecursionError) as error:
-        advice = "The subscription must not unwrap payloads."
-        raise Refusal(HTTPStatus.BAD_REQUEST, f"The body is no Pub/Sub push envelope: {error}.", advice) from None
+        raise Refusal(HTTPStatus.BAD_REQUEST, f"The body is no Pub/Sub push envelope: {error}. {_REMEDY}", "") from None
     return Envelope(envelope.subscription, message, envelope.delivery_attempt or 0)
+
+
+def _unwrapped(headers: Mapping[str, str], body: bytearray, filtered_by: Callable[[str], Collection[str]]) -> _Body:
+    subscription = headers.get(f"{_METADATA}subscription-name")
+    message = {
+        "messageId": headers[f"{_METADATA}message-id"],
+        "data": bytes(body),
+        "attributes": attributes_in(headers, filtered_by(subscription or "")),
+        "orderingKey": headers.get(f"{_METADATA}ordering-key"),
+        "publishTime": headers.get(f"{_METADATA}publish-time"),
+    }
+    attempt = headers.get(f"{_METADATA}delivery-attempt")
+    return msgspec.convert(
+        {"message": message, "subscription": subscription, "deliveryAttempt": attempt}, _Body, strict=False
+    )

@@ -3,18 +3,15 @@
 import asyncio
 import contextlib
 from collections import deque
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Sequence
 from http import HTTPStatus
 from typing import NamedTuple
 
 from ....callback import logger
-from ....delivery.seam import Delivery, Feed, Inbox
-from ....errors import PubSubError
+from ....transport import Feed, Host, Inbox, Letter, Message, Spec, Terms, Window
 from .. import messages
-from ..connection import Connection
-from ..dead_letters import DeadLetters
-from ..protos import Message
-from ..resources import Resources
+from ..config import Config
+from ..protos import Proto
 from ..sources import Group
 from .refusal import Refusal
 
@@ -35,31 +32,27 @@ class Limits(NamedTuple):
 class PushFeed(Feed):
     """A receipt is the future on which its request waits: true for an ack, false for a release."""
 
-    durable = True
-    backs_off = True
+    _inbox: Inbox
 
-    def __init__(
-        self,
-        connection: Connection,
-        resources: Resources,
-        inbox: Inbox,
-        dead: DeadLetters,
-        feeds: dict[str, "PushFeed"],
-    ) -> None:
-        config = connection.config
-        self.max_messages, self.max_bytes = config.max_messages, config.max_bytes
-        # The emulator pushes a key's later events while an earlier one waits for its retry.
-        self.ordered = config.ordering != "none" and config.emulator is None
-        self._runtime = connection.runtime
-        self._group = Group(connection, resources, inbox, dead)
-        self._inbox = inbox
+    def __init__(self, group: Group, spec: Spec, config: Config, host: Host, feeds: dict[str, "PushFeed"]) -> None:
+        self.spec = spec
+        self.terms = Terms(
+            window=Window(config.max_messages, config.max_bytes),
+            retries="broker",
+            # The emulator pushes a key's later events while an earlier one waits for its retry.
+            withholds_runs=config.ordering != "none" and config.quirks.rewinds_keys,
+            parks=not group.named,
+        )
+        self._host = host
+        self._group = group
         self._feeds = feeds
         self._requests: dict[str, asyncio.Future[bool]] = {}
-        self._expected: deque[str] = deque(maxlen=self.max_messages)
+        self._expected: deque[str] = deque(maxlen=config.max_messages)
         """Messages lately sent back. They get in even when the worker is full, as it may be of events behind them."""
 
-    async def start(self) -> None:
-        await self._group.provide()
+    async def start(self, inbox: Inbox) -> None:
+        self._inbox = inbox
+        await self._group.provide(inbox)
         self._feeds[self._group.path] = self
 
     async def stop(self) -> None:
@@ -71,38 +64,35 @@ class PushFeed(Feed):
             _answer(request, False)
         await self._group.close()
 
-    async def ack(self, deliveries: Sequence[Delivery]) -> Mapping[Delivery, PubSubError]:
-        for delivery in deliveries:
-            _answer(delivery.receipt, True)
-        return {}
+    async def ack(self, receipts: Sequence[asyncio.Future[bool]]) -> None:
+        for request in receipts:
+            _answer(request, True)
 
-    async def release(self, deliveries: Sequence[Delivery]) -> None:
-        for delivery in deliveries:
-            _answer(delivery.receipt, False)
+    async def release(self, messages: Sequence[Message]) -> None:
+        for message in messages:
+            _answer(message.receipt, False)
 
-    async def park(self, delivery: Delivery, error: str) -> None:
-        await self._group.park(delivery, error)
+    async def park(self, letter: Letter) -> None:
+        await self._group.park(letter)
 
-    async def handle(
-        self, message: Message, attempt: int, limits: Limits, flush: Callable[[], Awaitable[None]]
-    ) -> None:
+    async def handle(self, message: Proto, attempt: int, limits: Limits) -> None:
         """Return once the message is acked, or raise a `Refusal`, within the `limits`.
 
         Cloud Run may take the CPU away with the answer, so all that the message sets off is waited for first.
         """
         if message.message_id in self._requests:
             raise Refusal(HTTPStatus.CONFLICT, "This message is still being handled.")
-        if not self._inbox.vacancy and message.message_id not in self._expected:
+        if not self._inbox.vacancy.messages and message.message_id not in self._expected:
             raise Refusal(HTTPStatus.TOO_MANY_REQUESTS, "This worker holds as many events as it may.")
-        request = self._requests[message.message_id] = self._runtime.loop.create_future()
+        request = self._requests[message.message_id] = self._host.loop.create_future()
         try:
-            deliveries = messages.deliver(self._inbox, [(message, attempt, request)])
+            taken = messages.deliver(self._inbox, self._group, [(message, attempt, request)])
             try:
-                await asyncio.wait([request], timeout=limits.cancel_at - self._runtime.loop.time())
+                await asyncio.wait([request], timeout=limits.cancel_at - self._host.loop.time())
             finally:  # also if the server cancels the request, as it does to shut down
                 if not request.done():
-                    for delivery in deliveries:
-                        self._inbox.revoke(delivery)
+                    for each in taken:
+                        self._inbox.revoke(each)
             if not request.done():
                 logger.warning(
                     "Message %r on %s is cut off at its ack deadline. Shorten the callback, or use pull.",
@@ -113,9 +103,9 @@ class PushFeed(Feed):
                 async with asyncio.timeout_at(limits.answer_at):
                     await asyncio.wait([request])
                     if request.result():
-                        for delivery in deliveries:
-                            await self._inbox.returned(delivery)
-                    await flush()
+                        for each in taken:
+                            await self._inbox.wait_for(each)
+                    await self._host.flush()
         finally:
             del self._requests[message.message_id]
             _answer(request, False)

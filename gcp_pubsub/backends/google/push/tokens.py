@@ -5,11 +5,12 @@ from http import HTTPStatus
 
 import jwt
 
-from ....delivery.runtime import Runtime, caused
 from ....errors import UnavailableError
+from ....runtime.failures import caused
+from ....runtime.flights import Flights
 from ....threads import run_in_thread
+from ....transport import Host
 from ..config import PushOptions
-from ..flights import Flights
 from .refusal import Refusal
 
 ISSUERS = ("https://accounts.google.com", "accounts.google.com")
@@ -23,18 +24,18 @@ REFETCH_INTERVAL = 10.0
 class Keys:
     """The signing keys at a JWKS URL, by id. While that URL fails, the last ones serve."""
 
-    def __init__(self, runtime: Runtime, url: str) -> None:
-        self._runtime = runtime
+    def __init__(self, host: Host, url: str) -> None:
+        self._host = host
         self._url = url
         self._client = jwt.PyJWKClient(url, cache_jwk_set=False, timeout=10)
-        self._flights = Flights(runtime)
+        self._flights = Flights(host.spawn, "Fetching the signing keys")
         self._keys: dict[str | None, jwt.PyJWK] = {}
         self._fetching = False
         self._stale_at = -math.inf
         self._may_refetch_at = -math.inf
 
     async def find(self, key_id: str) -> jwt.PyJWK | None:
-        now = self._runtime.loop.time()
+        now = self._host.loop.time()
         if key_id in self._keys:
             # One request waits for the refresh, which keeps the CPU on Cloud Run. The others use the key as it is.
             fetch = now >= self._stale_at and not self._fetching
@@ -48,7 +49,7 @@ class Keys:
         return self._keys.get(key_id)
 
     async def _fetch(self) -> None:
-        now = self._runtime.loop.time
+        now = self._host.loop.time
         was_fresh = now() < self._stale_at
         try:
             keys = await run_in_thread(self._client.get_signing_keys)
@@ -56,7 +57,7 @@ class Keys:
             message = (
                 f"The keys for push tokens could not be fetched from {self._url}. Check certs_url and the network."
             )
-            self._runtime.report(caused(UnavailableError(message), error))
+            self._host.report(caused(UnavailableError(message), error))
             self._may_refetch_at = now() + REFETCH_INTERVAL
             self._stale_at = max(self._stale_at, self._may_refetch_at)
         else:
@@ -69,8 +70,8 @@ class Keys:
 
 
 class Verifier:
-    def __init__(self, runtime: Runtime, options: PushOptions) -> None:
-        self._keys = Keys(runtime, options.certs_url)
+    def __init__(self, host: Host, options: PushOptions) -> None:
+        self._keys = Keys(host, options.certs_url)
         self._audience = options.audience or options.endpoint
         self._account = (options.service_account or "").strip().lower()
         self._advice = (

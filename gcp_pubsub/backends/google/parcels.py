@@ -1,0 +1,40 @@
+"""A message stored with notes of ours, as a dead letter or a timer, when together they would break Google's limits."""
+
+import zlib
+from collections.abc import Mapping
+
+import msgspec
+
+from ...attributes import MAX_COUNT, MAX_NAME_BYTES, MAX_VALUE_BYTES
+
+PACKED = "gcp_pubsub.packed"
+"""Marks a body that is a zlib stream of the MessagePack array `[body, attributes]`."""
+
+MAX_BYTES = 9_990_000
+"""Of a request's 10 MB. The rest is for the topic's name and the framing."""
+
+_MAX_UNPACKED = 2 * MAX_BYTES
+_decode = msgspec.msgpack.Decoder(tuple[bytes, dict[str, str]]).decode
+
+
+def pack(body: bytes, attributes: Mapping[str, str]) -> tuple[bytes, Mapping[str, str]]:
+    """Return the body and attributes to publish, which are the same if they fit."""
+    sizes = [(len(name.encode()), len(value.encode())) for name, value in attributes.items()]
+    if (
+        len(sizes) <= MAX_COUNT
+        and all(name <= MAX_NAME_BYTES and value <= MAX_VALUE_BYTES for name, value in sizes)
+        and len(body) + sum(map(sum, sizes)) <= MAX_BYTES
+        and PACKED not in attributes
+    ):
+        return body, attributes
+    return zlib.compress(msgspec.msgpack.encode((body, dict(attributes))), 1), {PACKED: "1"}
+
+
+def unpack(body: bytes, attributes: Mapping[str, str]) -> tuple[bytes, dict[str, str]]:
+    """Undo `pack`. What only claims to be packed is returned as it is."""
+    if PACKED in attributes:
+        try:
+            return _decode(zlib.decompressobj().decompress(body, _MAX_UNPACKED))
+        except (zlib.error, msgspec.DecodeError, UnicodeError):
+            pass
+    return body, dict(attributes)
