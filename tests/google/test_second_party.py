@@ -6,8 +6,8 @@ import warnings
 from contextlib import ExitStack
 
 import pytest
-from cloudevents.v1.conversion import to_binary, to_structured
-from cloudevents.v1.http import CloudEvent, from_http
+from cloudevents.conversion import to_binary, to_structured
+from cloudevents.http import CloudEvent, from_http
 from google.cloud import pubsub_v1
 
 from gcp_pubsub import ConfigurationError, GoogleCloudPubSub

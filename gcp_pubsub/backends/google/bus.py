@@ -84,6 +84,13 @@ class GoogleCloudPubSub(Bus):
             self._runtime.enter()
             await self._runtime.shielded(self._google.destroy(topic))
 
+    async def fire_timers(self, topic: str) -> None:
+        """Publish a topic's delayed events as they fall due, until the bus closes, without subscribing to it."""
+        with concerning(topic):
+            check_name("topic", topic)
+            self._runtime.enter()
+            await self._runtime.shielded(self._google.timers.fire(topic))
+
     def push_app(self, *, startup: Callable[[], Awaitable[object]] | None = None) -> "PushApp":
         """Return the ASGI app that receives this bus's push subscriptions, on any path.
 

@@ -37,6 +37,12 @@ class Directory:
         composed = await self._is_composed(protos.GET_SUBSCRIPTION, paths.subscription, others.subscription)
         return others if composed else paths
 
+    async def timers(self, topic: str) -> tuple[str, str]:
+        """Return the topic and the subscription where a topic's delayed events wait."""
+        names = await self._names(topic)
+        paths, others = names.timers(topic), names.timers(_composed(topic))
+        return others if await self._is_composed(protos.GET_TOPIC, paths[0], others[0]) else paths
+
     async def _names(self, topic: str) -> Names:
         """The emulator takes `GOOG…`, so one that is still running may have such a topic from format version 1."""
         names = await self._connection.open()

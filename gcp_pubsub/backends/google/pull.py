@@ -35,7 +35,7 @@ class PullFeed(Feed):
     def __init__(self, connection: Connection, source: Source, streams: int = 1) -> None:
         config = connection.config
         self._lease = config.ack_deadline
-        self.terms = Terms(window=config.window, lease=self._lease, ack_spacing=0.02)
+        self.terms = Terms(window=config.window, lease=self._lease, retries="held", ack_spacing=0.02)
         self._connection = connection
         self._now = connection.runtime.loop.time
         self._source = source

@@ -141,7 +141,7 @@ class SharedPrefix:
 
 
 class SharedFeed(Feed):
-    terms = Terms(window=None, retries="here")
+    terms = Terms(window=None)
 
     def __init__(self, prefix: Callable[[], SharedPrefix], topic: str) -> None:
         self._find_prefix = prefix

@@ -17,10 +17,12 @@ from .resources import Resources
 from .sender import Destination, Sender
 from .shared import SharedFeed, SharedPrefix
 from .sources import Group, Private
+from .timers import Delayed, Timers
 
 
 class GoogleTransport(Transport):
     name = "gcp_pubsub"
+    delays = True
 
     def __init__(self, config: Config) -> None:
         self.push_feeds: dict[str, PushFeed] = {}
@@ -31,25 +33,18 @@ class GoogleTransport(Transport):
         self.connection = Connection(host, self._config)
         self.resources = Resources(self.connection)
         self._sender = Sender(self.resources)
+        self.timers = Timers(self.resources, self._sender)
 
     def route(self, message: Message) -> tuple[Hashable, Hashable | None]:
-        return self._sender.route(message)
+        return self._sender.route(message) if message.due is None else self.timers.route(message)
 
-    async def send(self, topic: Destination, batch: Sequence[Message]) -> Sequence[Stored] | None:
+    async def send(self, topic: Destination | Delayed, batch: Sequence[Message]) -> Sequence[Stored] | None:
+        if isinstance(topic, Delayed):
+            return await self.timers.send(topic, batch)
         return await self._sender.send(topic, batch)
 
     def attach(self, spec: Spec) -> Feed:
-        if spec.group is not None:
-            group = Group(self.resources, spec, None if is_named(spec.group) else self._dead(spec.topic, spec.group))
-            if spec.peek:
-                return PeekFeed(self.connection, group)
-            if self._config.push is not None:
-                return PushFeed(group, spec, self._config, self.connection.runtime, self.push_feeds)
-            return GroupFeed(self.connection, group)
-        if (prefix := self._config.carrier_of(spec.topic)) is not None:
-            self._sender.check_format(spec.topic, spec.format)
-            return SharedFeed(lambda: self._shared_prefix(prefix), spec.topic)
-        return PullFeed(self.connection, Private(self.resources, spec))
+        return self.timers.around(self._watcher(spec) if spec.group is None else self._worker(spec, spec.group), spec)
 
     async def init(self, topic: str, group: str | None) -> None:
         if is_named(group):
@@ -58,6 +53,7 @@ class GoogleTransport(Transport):
             self._check_group(topic)
         if not self._config.create:
             return
+        await self.timers.provide(topic)
         if group is not None:
             paths = await self.resources.paths.group(topic, group)
             await self.resources.ensure_group(paths, Spec(topic=topic, group=group), reading=False)
@@ -112,14 +108,30 @@ class GoogleTransport(Transport):
 
     async def close(self) -> None:
         try:
+            await self.timers.close()
             for shared in list(self._shared.values()):
                 await shared.close()
         finally:
             await self.connection.close()
 
+    def _worker(self, spec: Spec, name: str) -> Feed:
+        group = Group(self.resources, spec, None if is_named(name) else self._dead(spec.topic, name))
+        if spec.peek:
+            return PeekFeed(self.connection, group)
+        if self._config.push is not None:
+            return PushFeed(group, spec, self._config, self.connection.runtime, self.push_feeds)
+        return GroupFeed(self.connection, group)
+
+    def _watcher(self, spec: Spec) -> Feed:
+        if (prefix := self._config.carrier_of(spec.topic)) is None:
+            return PullFeed(self.connection, Private(self.resources, spec))
+        self._sender.check_format(spec.topic, spec.format)
+        return SharedFeed(lambda: self._shared_prefix(prefix), spec.topic)
+
     async def _remove(self, topic: str, path: str, *, everything: bool) -> None:
         """The timers go first, or one that fires would make the topic again."""
-        await self.resources.remove_companion(self.connection.names.timers(topic)[0], "timers")
+        timers, _ = await self.resources.paths.timers(topic)
+        await self.resources.remove_companion(timers, "timers")
         await self.resources.remove(path, everything=everything)
 
     def _dead(self, topic: str, group: str) -> DeadLetters:
