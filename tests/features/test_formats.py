@@ -181,7 +181,7 @@ async def test_what_a_format_cannot_write_is_refused_and_nothing_is_sent(rig):
         (Packed(), "no number"),
     ]:
         with pytest.raises(InvalidEventError):
-            await rig.bus.publish(rig.topic, step(data, source="//shop"), format=format)
+            await rig.bus.publish(rig.topic, step(data), format=format)
     await send_raw(rig, b"fit", run_id="run")
     await rig.calls(1, raw)
     assert raw.data == [b"fit"]
