@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 import pytest
 
 from gcp_pubsub import Event, InvalidEventError, Reject
-from gcp_pubsub.backends.redis.store import Store
+from gcp_pubsub.backends.redis.keys import Keyspace
 from gcp_pubsub.testing.contract.listeners import Listener
 from tests.redis_streams.steps import calls, listen, publish, settled
 from tests.support.waiting import until
@@ -39,7 +39,7 @@ def reject(event):
     ],
 )
 def test_key_names(topic, key):
-    assert Store(None, "mastra:topic", None).key(topic, b"log") == key
+    assert Keyspace(None, "mastra:topic", None).key(topic, b"log") == key
 
 
 async def test_what_is_written(make_bus, topic, redis, stream):

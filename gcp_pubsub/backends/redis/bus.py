@@ -1,20 +1,13 @@
 """The bus on Redis Streams."""
 
-from functools import partial
-from typing import Unpack
-
-from ...base import check_replay
-from ...callback import Callback
-from ...delivery.bus import Bus
-from ...delivery.runtime import ErrorHook, Runtime
-from ...event import Event
-from ...options import ReplayOptions, check_count, check_seconds, check_type
+from ...bus import Bus
+from ...options import check_count, check_seconds, check_type
+from ...runtime.tasks import ErrorHook
+from ...transport import Window
 from .client import Address, Client
-from .feed import Context
-from .observer import history
-from .store import Store
+from .keys import Keyspace
+from .sender import Sender
 from .transport import RedisTransport
-from .watch import Watch
 
 
 class RedisStreamsPubSub(Bus):
@@ -51,31 +44,8 @@ class RedisStreamsPubSub(Bus):
         check_count("max_messages", max_messages)
         check_count("max_bytes", max_bytes)
         check_seconds("poll_interval", poll_interval)
-        runtime = Runtime("redis", on_error)
-        self._store = Store(Client(url), key_prefix, idle_ttl)
-        watch = Watch(runtime, self._store.client, poll_interval)
-        self._streams = RedisTransport(
-            Context(runtime, self._store, watch, lease, max_messages, max_bytes),
-            max_length=max_length,
-            max_backlog=max_backlog,
-            publish_timeout=publish_timeout,
-        )
-        super().__init__(runtime, self._streams, close_timeout)
-
-    @property
-    def supports_offsets(self) -> bool:
-        return True
-
-    async def get_history(self, topic: str, offset: int = 0) -> list[Event]:
-        """Return what is still stored from that index on. Other programs' events are in their places, unnumbered."""
-        check_type("topic", topic, str)
-        check_count("offset", offset, least=0)
-        self._runtime.enter()
-        return await history(self._store, topic, offset)
-
-    async def subscribe_from_offset(
-        self, topic: str, offset: int, callback: Callback, **options: Unpack[ReplayOptions]
-    ) -> None:
-        """Deliver the stored events from that index on, then live ones. What was trimmed or expired is a `GapError`."""
-        check_replay(offset, options)
-        await self._engine.subscribe(topic, callback, options, partial(self._streams.observe, start=offset), offset)
+        check_seconds("publish_timeout", publish_timeout)
+        keys = Keyspace(Client(url), key_prefix, idle_ttl)
+        sender = Sender(keys, max_length, max_backlog, publish_timeout)
+        transport = RedisTransport(keys, sender, lease, Window(max_messages, max_bytes), poll_interval)
+        super().__init__(transport, close_timeout=close_timeout, publish_timeout=publish_timeout, on_error=on_error)

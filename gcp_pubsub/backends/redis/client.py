@@ -13,8 +13,8 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.client import NEVER_DECODE
 
-from ...delivery.seam import Unreachable
 from ...errors import AccessError, ConfigurationError, PubSubError, UnavailableError
+from ...transport import Unreachable
 
 Address: TypeAlias = str | Redis | RedisCluster
 Argument: TypeAlias = bytes | str | int

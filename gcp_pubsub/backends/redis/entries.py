@@ -1,64 +1,100 @@
-"""Stream entries as events."""
+"""Messages as stream entries, and back."""
 
+from collections.abc import Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
+from functools import lru_cache
 
-from ... import codec
-from ...delivery.seam import NO_EVENT, Delivery, Inbox
-from ...errors import InvalidEventError
-from ...event import UNDATED, Event, parse, stamp
+import msgspec
+from msgspec.structs import replace
 
-Entry = tuple[bytes, int | None, int, bool, bytes]
-"""Its id, its index, the attempt that Redis has counted, whether it is a redrive, and its JSON."""
+from ...attributes import OWN_PREFIX
+from ...transport import Message
+
+NO_ATTRIBUTES: dict[str, str] = {}
 
 _LAST_SECOND = 253_402_300_799  # of the year 9999; whoever writes an entry may choose its id
 
 
-def unpack(heads: bytes, bodies: bytes) -> list[Entry]:
-    """Read a page as `add_to_page` in topic.lua writes it."""
-    entries: list[Entry] = []
-    words = iter(heads.split())
+class _Note(msgspec.Struct):
+    """What few entries have, as `add_to_page` in topic.lua writes it."""
+
+    attributes: str = ""
+    id: str = ""
+    format: str = "event"
+    redrive: str | None = None
+
+
+def head_of(message: Message) -> tuple[object, ...]:
+    """Return what publish.lua needs beside a message's body."""
+    return len(message.body), fields_of(message)
+
+
+def fields_of(message: Message) -> list[str]:
+    """Return an entry's names and values, but for its body and its index."""
+    fields = [] if message.key is None else ["run", message.key]
+    if message.attributes:
+        fields += "attributes", msgspec.json.encode(dict(message.attributes)).decode()
+    if message.format != "event":
+        fields += "format", message.format, "id", message.id
+    return fields
+
+
+def unpack(page: Sequence[bytes], format: str, *, receipts: bool = False) -> list[Message]:
+    """Read what `packed_page` in topic.lua wrote. An entry's id is its message's serial, and in a group its receipt."""
+    heads, parts = page
+    messages = []
     end = 0
-    for entry_id, index, attempt, redriven, size in zip(words, words, words, words, words, strict=True):
-        start, end = end, end + int(size)
-        number = None if index == b"-" else int(index)
-        entries.append((entry_id, number, int(attempt), redriven == b"1", bodies[start:end]))
-    return entries
+    for entry_id, index, attempt, size, run_size, note_size in msgspec.msgpack.decode(heads):
+        start, end = end, end + size
+        body = parts[start:end]
+        key = None
+        if run_size:
+            start, end = end, end + run_size
+            key = parts[start:end].decode(errors="replace")
+        if index is False:  # another program's entry
+            index = None
+            if attempt == 1:
+                attempt = 0  # Mastra nacks by appending a copy, whose body has the count
+            if format == "event" and b'"index"' in body:
+                body = _unnumbered(body)
+        receipt = entry_id if receipts else None
+        message = Message(body, entry_id, NO_ATTRIBUTES, key, time_of(entry_id), receipt, attempt, index, entry_id)
+        if note_size:
+            start, end = end, end + note_size
+            message = _annotated(message, msgspec.json.decode(parts[start:end].decode(errors="replace"), type=_Note))
+        messages.append(message)
+    return messages
 
 
-def to_event(entry: Entry) -> Event:
-    """Return an entry's event, or raise `InvalidEventError`. What it lacks comes from the entry's id."""
-    entry_id, index, attempt, redriven, payload = entry
-    body = codec.decode(payload)
-    if type(body) is dict:
-        # Only the caching wrapper's own index outranks ours. Another program's is no offset here.
-        if index is None or "index" not in body:
-            body["index"] = index
-        stated = body.get("deliveryAttempt")
-        if type(stated) is int and stated > attempt and not redriven:
-            attempt = stated
-    event = parse(body, max(attempt, 1))
-    if event.id and event.created_at is not UNDATED:
-        return event
-    seconds = min(int(entry_id.partition(b"-")[0]) / 1000, _LAST_SECOND)
-    return stamp(event, entry_id.decode(), datetime.fromtimestamp(seconds, UTC))
+def read_attributes(text: str | bytes) -> dict[str, str]:
+    """Another program may use the field's name for something else, which is no concern of ours."""
+    with suppress(msgspec.DecodeError):
+        return msgspec.json.decode(text, type=dict[str, str])
+    return NO_ATTRIBUTES
 
 
-def at_next_attempt(released: Delivery) -> Entry:
-    entry_id, index, _, redriven, payload = released.receipt
-    return entry_id, index, released.event.delivery_attempt, redriven, payload
+def time_of(entry_id: str) -> datetime:
+    return _time_at(entry_id.partition("-")[0])
 
 
-def put(inbox: Inbox, entries: list[Entry]) -> None:
-    """Hand entries to the engine. In a group, the entry is the receipt."""
-    deliveries = []
-    in_group = inbox.group is not None
-    for entry in entries:
-        entry_id, _, _, redriven, payload = entry
-        receipt = entry if in_group else None
-        try:
-            event = to_event(entry)
-        except InvalidEventError as error:
-            inbox.put_invalid(Delivery(NO_EVENT, len(payload), receipt, entry_id, entry_id), error)
-        else:
-            deliveries.append(Delivery(event, len(payload), receipt, entry_id if redriven else event.id, entry_id))
-    inbox.put(deliveries)
+@lru_cache(maxsize=16)
+def _time_at(milliseconds: str) -> datetime:
+    return datetime.fromtimestamp(min(int(milliseconds) / 1000, _LAST_SECOND), UTC)
+
+
+def _annotated(message: Message, note: _Note) -> Message:
+    attributes = read_attributes(note.attributes) if note.attributes else NO_ATTRIBUTES
+    attempt = message.attempt
+    if note.redrive is not None:  # which is no repeat, and starts its attempts afresh
+        attributes, attempt = {**attributes, f"{OWN_PREFIX}redrive": message.id}, max(attempt, 1)
+    return replace(message, id=note.id or message.id, attributes=attributes, attempt=attempt, format=note.format)
+
+
+def _unnumbered(body: bytes) -> bytes:
+    """Drop the index that another program has given an event, which is no offset here."""
+    with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+        fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
+        if "type" in fields and fields.pop("index", None) is not None:
+            return msgspec.json.encode(fields)
+    return body

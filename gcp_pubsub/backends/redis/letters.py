@@ -1,33 +1,34 @@
 """A group's dead letters, in a stream of their own that never expires."""
 
 from collections.abc import AsyncGenerator, Collection
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from typing import Any, Literal
 
-from ...delivery.seam import NO_EVENT, Delivery
 from ...errors import InvalidEventError
-from ...reports import DeadLetter
+from ...formats import EVENT
+from ...transport import Letter, Message
 from . import entries, scripts
 from .client import Argument, encode
-from .store import Store
-
-PARKED = b"parked"
+from .keys import PARKED, Keyspace
 
 
-async def park(store: Store, topic: str, group: str, delivery: Delivery, error: str, server: bytes) -> None:
-    """Store an entry as a dead letter and ack it, in one step. `server` is the one that the worker last heard from."""
-    entry_id, index, _, _, payload = delivery.receipt
-    event = delivery.event
-    if event is not NO_EVENT and event.id == entry_id.decode():
-        with suppress(InvalidEventError):  # write that id down, since a redrive is another entry
-            payload = entries.to_event(delivery.receipt).to_json()
-    fields = (payload, error, "" if index is None else index, event.run_id, event.delivery_attempt)
-    await _run(store, topic, group, "park", entry_id, server, *fields)
+async def park(keys: Keyspace, topic: str, group: str, letter: Letter, server: bytes) -> None:
+    """Store a dead letter and ack its entry, in one step. `server` is the one that the worker last heard from."""
+    message = letter.message
+    fields: list[Argument] = ["event", message.body, *entries.fields_of(message), "error", letter.error]
+    fields += "attempt", max(message.attempt, 1), "index", "" if message.index is None else message.index
+    if message.key is None:
+        fields += "run", ""
+    if message.format != "event":
+        fields += "letter", letter.id, "readable", int(letter.readable)
+    elif letter.id == message.id:
+        fields += "id", message.id  # the body has none, and a redrive is another entry
+    await _run(keys, topic, group, "park", message.receipt, server, *fields)
 
 
-async def read(store: Store, topic: str, group: str, limit: int) -> list[DeadLetter]:
-    letters: list[DeadLetter] = []
-    async with aclosing(_pages(store, topic, group)) as pages:
+async def read(keys: Keyspace, topic: str, group: str, limit: int) -> list[Letter]:
+    letters: list[Letter] = []
+    async with aclosing(_pages(keys, topic, group)) as pages:
         async for page in pages:
             letters += page.values()
             if len(letters) >= limit:
@@ -36,40 +37,51 @@ async def read(store: Store, topic: str, group: str, limit: int) -> list[DeadLet
 
 
 async def remove(
-    store: Store, topic: str, group: str, ids: Collection[str] | None, action: Literal["redrive", "discard"]
+    keys: Keyspace, topic: str, group: str, ids: Collection[str] | None, action: Literal["redrive", "discard"]
 ) -> int:
     """Redrive or discard letters, each in one atomic step. Those parked meanwhile are left."""
     count = 0
-    async for page in _pages(store, topic, group):
+    async for page in _pages(keys, topic, group):
         chosen = [
             place
             for place, letter in page.items()
-            if (ids is None or letter.id in ids) and (action == "discard" or letter.event is not None)
+            if (ids is None or letter.id in ids) and (action == "discard" or letter.readable)
         ]
         if chosen:
-            count += await _run(store, topic, group, action, *chosen)
+            count += await _run(keys, topic, group, action, *chosen)
     return count
 
 
-async def _pages(store: Store, topic: str, group: str) -> AsyncGenerator[dict[bytes, DeadLetter], None]:
+async def _pages(keys: Keyspace, topic: str, group: str) -> AsyncGenerator[dict[bytes, Letter], None]:
     after, last = b"0-0", b"+"
     while True:
-        last, page = await _run(store, topic, group, "list", after, last)
+        last, page = await _run(keys, topic, group, "list", after, last)
         if not page:
             return
         after = page[-1][0]
         yield {place: _letter(dict(zip(fields[::2], fields[1::2], strict=True))) for place, fields in page}
 
 
-def _letter(fields: dict[bytes, bytes]) -> DeadLetter:
-    entry_id, payload, error = fields[b"entry"], fields[b"event"], fields[b"error"].decode(errors="replace")
-    index = int(fields[b"index"]) if fields[b"index"] else None
+def _letter(stored: dict[bytes, bytes]) -> Letter:
+    body = stored.pop(b"event")
+    fields = {name.decode(): value.decode(errors="replace") for name, value in stored.items()}
+    message = Message(
+        body,
+        fields.get("id", fields["entry"]),
+        entries.read_attributes(fields.get("attributes", "{}")),
+        fields["run"] or None,
+        entries.time_of(fields["entry"]),
+        attempt=int(fields["attempt"]),
+        index=int(fields["index"]) if fields["index"] else None,
+        format=fields.get("format", "event"),
+    )
+    if "letter" in fields:
+        return Letter(fields["letter"], message, fields["error"], fields["readable"] == "1")
     try:
-        event = entries.to_event((entry_id, index, int(fields[b"attempt"]), True, payload))
+        return Letter(EVENT.decode(message).id, message, fields["error"])
     except InvalidEventError:
-        return DeadLetter(entry_id.decode(), None, error, payload)
-    return DeadLetter(event.id, event, error)
+        return Letter(message.id, message, fields["error"], readable=False)
 
 
-async def _run(store: Store, topic: str, group: str, *args: Argument) -> Any:
-    return await store.run(scripts.LETTERS, topic, (b"dead:" + encode(group), PARKED), (group, *args))
+async def _run(keys: Keyspace, topic: str, group: str, *args: Argument) -> Any:
+    return await keys.run(scripts.LETTERS, topic, (b"dead:" + encode(group), PARKED), (group, *args))

@@ -1,36 +1,30 @@
 """Reading a stream without a group. The cursor is in this process, so a crash leaves nothing behind in Redis."""
 
-import asyncio
 import math
-from contextlib import suppress
-from typing import Any, Literal, NamedTuple
+from collections.abc import AsyncIterator
+from functools import partial
+from typing import Any, NamedTuple
 
-from ...delivery.runtime import Runtime
-from ...delivery.seam import Inbox
-from ...errors import GapError, InvalidEventError, PubSubError
-from ...event import Event
+from ...errors import GapError
+from ...runtime.flights import Flights
+from ...transport import Message, Spec, Terms, Window
 from . import entries, scripts
-from .client import Argument
-from .entries import Entry
-from .feed import PAGE_BYTES, PAGE_ENTRIES, Context, StreamFeed
-from .store import Store
-
-Start = int | Literal["earliest", "latest"]
+from .feed import PAGE, Context, StreamFeed
+from .keys import Keyspace
 
 UNKNOWN = -1
 
-WINDOW = 50_000
+READ_AHEAD = 50_000
 """An observer holds no entry back from trimming, so it reads far ahead of its callback."""
 
 
-class Page(NamedTuple):
+class Reading(NamedTuple):
     """The reply of read.lua."""
 
     server: bytes
     epoch: bytes
     forgotten: int
-    heads: bytes
-    bodies: bytes
+    page: list[bytes]
     more: int
     after: bytes
     scanned: int
@@ -40,108 +34,81 @@ class Page(NamedTuple):
     next_index: int
 
 
-class Pages:
-    """Observers that ask for the same page at the same moment share one call."""
-
-    def __init__(self, runtime: Runtime, store: Store) -> None:
-        self._runtime = runtime
-        self._store = store
-        self._unsent: dict[tuple[Argument, ...], asyncio.Task[Page | PubSubError]] = {}
-
-    async def read(self, topic: str, *args: Argument) -> Page:
-        if (topic, *args) not in self._unsent:
-            self._unsent[topic, *args] = self._runtime.spawn(self._send(topic, args))
-        page = await asyncio.shield(self._unsent[topic, *args])
-        if isinstance(page, PubSubError):
-            raise type(page)(*page.args) from page.__cause__
-        return page
-
-    async def _send(self, topic: str, args: tuple[Argument, ...]) -> Page | PubSubError:
-        del self._unsent[topic, *args]  # whoever asks later may have heard of a later entry
-        try:
-            return Page(*await self._store.run(scripts.READ, topic, (), args))
-        except PubSubError as error:
-            return error
-
-
 class ObserverFeed(StreamFeed):
-    max_messages = WINDOW
+    """Observers that ask for the same page at the same moment share one of the `reads`."""
 
-    def __init__(self, context: Context, pages: Pages, inbox: Inbox, start: Start) -> None:
-        super().__init__(context, inbox)
-        self._pages = pages
-        self._start = start
-        self._offset = start if isinstance(start, int) else 0
+    def __init__(self, context: Context, spec: Spec, reads: Flights) -> None:
+        super().__init__(context, spec)
+        self.terms = Terms(window=Window(READ_AHEAD, context.window.bytes))
+        self._reads = reads
+        self._offset = spec.start if isinstance(spec.start, int) else 0
         self._position = UNKNOWN
         """How many entries, numbered or not, the stream has had up to the cursor."""
         self._next_index = UNKNOWN
+        self._placed = False
 
-    async def _open(self) -> None:
-        place = await _seek(self._store, self._inbox.topic, self._start)
-        self._server, self._epoch, self._after, self._position, self._next_index = place
+    async def open(self) -> None:
+        if not self._placed:  # after a pause it goes on where it was
+            place = await _locate(self._keys, self._spec.topic, self._spec.start)
+            self._server, self._epoch, self._after, self._position, self._next_index = place
+            self._placed = True
 
-    async def _fetch(self, count: int, max_bytes: int, tend: bool) -> float:
-        cursor = (self._server, self._epoch, self._after)
-        page = await self._pages.read(self._inbox.topic, *cursor, count, max_bytes, int(tend))
-        if self._epoch not in (b"", page.epoch):
+    async def _fetch(self, room: Window, tend: bool) -> tuple[list[Message], float]:
+        topic, args = self._spec.topic, (self._server, self._epoch, self._after, *room, int(tend))
+        read = partial(self._keys.run, scripts.READ, topic, (), args)
+        reading = Reading(*await self._reads.join((topic, args), read))
+        if self._epoch not in (b"", reading.epoch):
             self._offset = self._position = self._next_index = 0
-        self._note_server(page.server, page.epoch, page.forgotten)
-        found = entries.unpack(page.heads, page.bodies)
-        if lost := self._advance(page, found):
-            self._inbox.gap(
+        self._note_server(reading.server, reading.epoch, reading.forgotten)
+        found = entries.unpack(reading.page, self._spec.format)
+        if lost := self._advance(reading, [message.index for message in found if message.index is not None]):
+            self.inbox.gap(
                 GapError(
-                    f"{lost:,} event(s) of {self} were trimmed or had expired before this subscriber read them. "
+                    f"{lost:,} event(s) of {self._spec} were trimmed or had expired before this subscriber read them. "
                     "Raise max_length or idle_ttl, or use a group."
                 )
             )
-        entries.put(self._inbox, self._from_offset(found) if self._offset else found)
-        return 0 if page.more else math.inf
+        if self._offset:  # a reader that starts ahead of the stream meets entries below its offset
+            found = _from_offset(found, self._offset)
+            if any(message.index is not None for message in found):
+                self._offset = 0
+        return found, 0 if reading.more else math.inf
 
-    def _advance(self, page: Page, found: list[Entry]) -> int:
+    def _advance(self, reading: Reading, numbered: list[int]) -> int:
         """Move the cursor past a page, and return how many events it has missed."""
-        numbered = [index for _, index, *_ in found if index is not None]
         lost = 0
-        if self._next_index != UNKNOWN and (numbered or not page.more):
-            lost = (numbered[0] if numbered else page.next_index) - self._next_index
+        if self._next_index != UNKNOWN and (numbered or not reading.more):
+            lost = (numbered[0] if numbered else reading.next_index) - self._next_index
         if self._position != UNKNOWN:
             if not self._offset:  # what is trimmed below the offset was not wanted
-                lost = max(lost, page.removed - self._position)
-            self._position = max(self._position, page.removed) + page.scanned
-        if not page.more:
-            self._position, self._next_index = page.added, max(page.next_index, self._offset)
+                lost = max(lost, reading.removed - self._position)
+            self._position = max(self._position, reading.removed) + reading.scanned
+        if not reading.more:
+            self._position, self._next_index = reading.added, max(reading.next_index, self._offset)
         elif numbered:
             self._next_index = max(numbered[-1] + 1, self._offset)
         elif lost > 0:
             self._next_index = UNKNOWN  # or the next numbered entry would report the same loss
-        self._after = page.after
+        self._after = reading.after
         return max(lost, 0)
 
-    def _from_offset(self, found: list[Entry]) -> list[Entry]:
-        """Skip numbered entries below the offset, which a reader meets if it starts ahead of the stream."""
-        wanted = [entry for entry in found if entry[1] is None or entry[1] >= self._offset]
-        if any(index is not None for _, index, *_ in wanted):
-            self._offset = 0
-        return wanted
 
-
-async def history(store: Store, topic: str, offset: int) -> list[Event]:
-    """Return the stored events from that index on, each id once. It ends under steady traffic."""
-    server, epoch, after, _, _ = await _seek(store, topic, offset)
-    events: dict[str, Event] = {}
+async def history(keys: Keyspace, topic: str, offset: int) -> AsyncIterator[list[Message]]:
+    """Yield the stored messages from that index on. It ends under steady traffic, and if the topic is cleared."""
+    server, epoch, after, _, _ = await _locate(keys, topic, offset)
     remaining = math.inf
     while remaining > 0:
-        page = Page(*await store.run(scripts.READ, topic, (), (server, epoch, after, PAGE_ENTRIES, PAGE_BYTES, 0)))
-        if epoch not in (b"", page.epoch):
-            return await history(store, topic, offset)  # cleared meanwhile
-        for entry in entries.unpack(page.heads, page.bodies):
-            if entry[1] is None or entry[1] >= offset:
-                with suppress(InvalidEventError):
-                    event = entries.to_event(entry)
-                    events.setdefault(event.id, event)
-        after = page.after
-        remaining = min(remaining, page.added) - page.scanned if page.more else 0
-    return list(events.values())
+        reading = Reading(*await keys.run(scripts.READ, topic, (), (server, epoch, after, *PAGE, 0)))
+        if epoch not in (b"", reading.epoch):
+            return
+        yield _from_offset(entries.unpack(reading.page, "event"), offset)
+        after = reading.after
+        remaining = min(remaining, reading.added) - reading.scanned if reading.more else 0
 
 
-async def _seek(store: Store, topic: str, start: Start) -> Any:
-    return await store.run(scripts.SEEK, topic, (), [min(start, 2**53) if isinstance(start, int) else start])
+def _from_offset(messages: list[Message], offset: int) -> list[Message]:
+    return [message for message in messages if message.index is None or message.index >= offset]
+
+
+async def _locate(keys: Keyspace, topic: str, start: int | str) -> Any:
+    return await keys.run(scripts.LOCATE, topic, (), [min(start, 2**53) if isinstance(start, int) else start])

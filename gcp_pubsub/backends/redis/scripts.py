@@ -13,7 +13,7 @@ def _load(*parts: str, flags: str = "allow-oom") -> Script:
 
 PUBLISH = _load("topic", "publish", flags="")
 READ = _load("topic", "read")
-SEEK = _load("topic", "seek", flags="no-writes")
+LOCATE = _load("topic", "locate", flags="no-writes")
 POLL = _load("poll", flags="no-writes")
 JOIN = _load("topic", "join")
 CLEAR = _load("topic", "clear")

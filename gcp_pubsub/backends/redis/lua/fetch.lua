@@ -13,7 +13,7 @@ local given, scanned, bytes, held_back = {}, 0, 0, false
 local function reply(more, after, next_expiry)
   return {
     this_server, redis.call('HGET', log, 'epoch') or '', forgotten and 1 or 0,
-    table.concat(page.heads, ' '), table.concat(page.bodies),
+    packed_page(),
     more and 1 or 0, held_back and 1 or 0, after, lost, next_expiry,
   }
 end
@@ -60,7 +60,7 @@ local function room()
 end
 
 local function give(entry, fields, attempt)
-  add_to_page(entry, fields, attempt)
+  add_to_page(entry, fields, attempt, fields.run)
   given[#given + 1] = entry[1]
 end
 

@@ -10,11 +10,9 @@ local function take(id, known_server)
   return redis.call('XACK', stream, group, id) == 1 or not entry_at(id) or before(state['last-delivered-id'], id)
 end
 
-function actions.park(id, known_server, body, reason, index, run, attempt)
+function actions.park(id, known_server, ...)
   if take(id, known_server) then
-    redis.call(
-      'XADD', dead, '*', 'event', body, 'error', reason, 'entry', id, 'index', index, 'run', run, 'attempt', attempt
-    )
+    redis.call('XADD', dead, '*', 'entry', id, ...)
     redis.call('SADD', parked, dead)
   end
 end
@@ -40,8 +38,11 @@ function actions.redrive(...)
     local letter = redis.call('XRANGE', dead, id, id)[1]
     if letter then
       if not find_group(group) then create_group(group, '0', describe().removed) end
-      local fields = record(letter[2])
-      redis.call('XADD', stream, '*', 'event', fields.event, 'index', fields.index, 'run', fields.run, 'redrive', group)
+      local fields, entry = record(letter[2]), {}
+      for _, name in ipairs({ 'event', 'index', 'run', 'attributes', 'id' }) do
+        if fields[name] then entry[#entry + 1], entry[#entry + 2] = name, fields[name] end
+      end
+      redis.call('XADD', stream, '*', 'redrive', group, unpack(entry))
     end
   end
   renew()

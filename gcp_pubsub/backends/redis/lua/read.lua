@@ -15,7 +15,7 @@ while more and scanned < count and page.bytes < max_bytes do
   local entries = redis.call('XRANGE', stream, '(' .. after, '+', 'COUNT', wanted)
   for _, entry in ipairs(entries) do
     local fields = record(entry[2])
-    if not fields.redrive then add_to_page(entry, fields, 1) end
+    if not fields.redrive then add_to_page(entry, fields, 1, fields.run) end
     after = entry[1]
   end
   scanned = scanned + #entries
@@ -24,6 +24,6 @@ end
 
 if tend then renew() end
 return {
-  this_server, state[1] or '', forgotten and 1 or 0, table.concat(page.heads, ' '), table.concat(page.bodies),
+  this_server, state[1] or '', forgotten and 1 or 0, packed_page(),
   more and 1 or 0, after, scanned, passed_by and info.removed or 0, info.added, tonumber(state[2] or 0),
 }

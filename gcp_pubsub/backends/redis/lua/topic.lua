@@ -133,21 +133,27 @@ local function create_group(name, id, entries_read)
 end
 
 local function index_of(fields)
-  return fields.index and #fields.index < 20 and fields.index:match('^%d+$')
-end
-
--- An entry without the field `event` is shown as the JSON list of its fields.
-local function body_of(entry, fields)
-  return fields.event or cjson.encode(entry[2])
+  return fields.index and #fields.index < 16 and tonumber(fields.index:match('^%d+$')) or false
 end
 
 -- Entries on their way to the client, as two strings, which cost it far less to parse than nested replies.
-local page = { heads = {}, bodies = {}, bytes = 0 }
+local page = { heads = {}, parts = {}, bytes = 0 }
 
-local function add_to_page(entry, fields, attempt)
-  local body, n = body_of(entry, fields), #page.heads + 1
-  local redriven = fields.redrive and ' 1 ' or ' 0 '
-  page.heads[n] = entry[1] .. ' ' .. (index_of(fields) or '-') .. ' ' .. attempt .. redriven .. #body
-  page.bodies[n] = body
+-- The note holds what few entries have. An entry without the field `event` is shown as the JSON list of its fields.
+local function add_to_page(entry, fields, attempt, run, note)
+  if fields.attributes or fields.id or fields.redrive then
+    note = note or {}
+    note.attributes, note.id, note.format, note.redrive = fields.attributes, fields.id, fields.format, fields.redrive
+  end
+  local body, heads, parts = fields.event or cjson.encode(entry[2]), page.heads, page.parts
+  note = note and cjson.encode(note)
+  heads[#heads + 1] = { entry[1], index_of(fields), attempt, #body, run and #run or 0, note and #note or 0 }
+  parts[#parts + 1] = body
+  parts[#parts + 1] = run
+  parts[#parts + 1] = note
   page.bytes = page.bytes + #body
+end
+
+local function packed_page()
+  return { cmsgpack.pack(page.heads), table.concat(page.parts) }
 end

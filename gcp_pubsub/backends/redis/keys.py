@@ -12,12 +12,14 @@ from redis.crc import key_slot
 
 from .client import Argument, Client, Script, encode
 
+SENT, PARKED = b"sent", b"parked"
+
 GROUP_STATE = (b"workers:", b"runs:", b"turns:")
 """How the keys of a group's state begin. Its name follows."""
 
 
 @dataclass(frozen=True, slots=True)
-class Store:
+class Keyspace:
     client: Client
     key_prefix: str
     idle_ttl: float | None

@@ -9,8 +9,9 @@ import itertools
 from collections import OrderedDict
 from typing import Any
 
-from ...delivery.runtime import Runtime, Signal, backoff
 from ...errors import AccessError, PubSubError
+from ...runtime.waiting import Signal, backoff
+from ...transport import Host
 from . import scripts
 from .client import FAILURES, PATIENCE, Client
 
@@ -41,9 +42,9 @@ class Listener:
         self.after = None
 
 
-class Watch:
-    def __init__(self, runtime: Runtime, client: Client, poll_interval: float) -> None:
-        self._runtime = runtime
+class News:
+    def __init__(self, host: Host, client: Client, poll_interval: float) -> None:
+        self._host = host
         self._client = client
         self._poll_interval = poll_interval
         self._streams: dict[bytes, set[Listener]] = {}
@@ -57,7 +58,7 @@ class Watch:
         self._rota[listener] = None
         self._note(listener.stream)
         if not self._tasks:
-            self._tasks = [self._runtime.spawn(self._listen()), self._runtime.spawn(self._poll())]
+            self._tasks = [self._host.spawn(self._listen()), self._host.spawn(self._poll())]
 
     def remove(self, listener: Listener) -> None:
         if listener in self._rota:
@@ -108,7 +109,7 @@ class Watch:
                 error = self._client.translate(failures.exceptions[0])
                 if isinstance(error, AccessError) and not refused:
                     refused = True
-                    self._runtime.report(AccessError(f"Without its channels, the bus can only poll. {error}"))
+                    self._host.report(AccessError(f"Without its channels, the bus can only poll. {error}"))
             await asyncio.sleep(PATIENCE if refused else next(pauses))
 
     async def _converse(self) -> None:

@@ -1,0 +1,59 @@
+"""Publishing. A request is stored once, however often its reply is lost."""
+
+import itertools
+import secrets
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from msgspec import msgpack
+
+from ...transport import Message, Stored
+from . import entries, scripts
+from .client import PATIENCE
+from .keys import SENT, Keyspace, milliseconds
+
+
+class _Unconfirmed(NamedTuple):
+    """A request that Redis may or may not have stored."""
+
+    number: int
+    places: dict[int, int]
+    """By fingerprint, each message's place in the first try."""
+
+
+class Sender:
+    """Takes one request at a time for each topic."""
+
+    def __init__(self, keys: Keyspace, max_length: int | None, max_backlog: int | None, timeout: float) -> None:
+        self._keys = keys
+        backlog = 0 if max_backlog is None or max_length is None else max(max_backlog, max_length)
+        self._settings = (max_length or 0, backlog, secrets.token_hex(8), milliseconds(timeout + PATIENCE))
+        self._numbers = itertools.count(1)
+        self._unconfirmed: dict[str, _Unconfirmed] = {}
+
+    async def send(self, topic: str, batch: Sequence[Message]) -> list[Stored]:
+        number, places = self._identify(topic, batch)
+        heads = msgpack.encode([places, [entries.head_of(message) for message in batch]])
+        args = (*self._settings, number, heads, b"".join([message.body for message in batch]))
+        try:
+            reply = await self._keys.run(scripts.PUBLISH, topic, (SENT,), args)
+        except BaseException:
+            self._unconfirmed[topic] = _Unconfirmed(number, dict(zip(map(_fingerprint, batch), places, strict=True)))
+            raise
+        stored_places, indices = msgpack.decode(reply)
+        if stored_places != places:  # an earlier try was stored, with events that have been withdrawn since
+            by_place = dict(zip(stored_places, indices, strict=True))
+            indices = [by_place[place] for place in places]
+        return list(map(Stored, indices))
+
+    def _identify(self, topic: str, batch: Sequence[Message]) -> tuple[int, list[int]]:
+        """Return the number by which Redis knows a request, and its messages' places in the first try of it."""
+        if last := self._unconfirmed.pop(topic, None):
+            places = [last.places.get(_fingerprint(message), -1) for message in batch]
+            if -1 not in places:
+                return last.number, places
+        return next(self._numbers), list(range(len(batch)))
+
+
+def _fingerprint(message: Message) -> int:
+    return hash((message.id, message.body, *message.attributes.items()))
