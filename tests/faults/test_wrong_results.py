@@ -43,8 +43,10 @@ async def test_deploys_during_a_retry_delay_neither_cut_it_short_nor_use_up_atte
 
 
 @on("redis", "google")
-async def test_an_event_whose_lease_lapsed_while_the_loop_was_blocked_does_not_start(rig, monkeypatch):
-    loop, heir = asyncio.get_running_loop(), Listener()
+@pytest.mark.parametrize("renews_first", [False, True])
+async def test_an_event_whose_lease_lapsed_while_the_loop_was_blocked_does_not_start(rig, monkeypatch, renews_first):
+    loop, heir, jumps = asyncio.get_running_loop(), Listener(), []
+    monkeypatch.setattr(loop, "time", lambda clock=loop.time: clock() + sum(jumps))
     options = {"lease": 0.5} if rig.backend == "redis" else {}
 
     async def take_over():
@@ -60,9 +62,11 @@ async def test_an_event_whose_lease_lapsed_while_the_loop_was_blocked_does_not_s
         await rig.until(lambda: rig.health(bus).held == 20, "the rest to wait")
         if rig.backend == "google":  # whose shortest lease is too long to sit out, so both clocks jump
             rig.service.mute_streams()
-            monkeypatch.setattr(loop, "time", lambda clock=loop.time: clock() + 61)
+            jumps.append(61)
         with ThreadPoolExecutor() as elsewhere:
             elsewhere.submit(asyncio.run, take_over()).result()
+        if renews_first:
+            await asyncio.sleep(0.2)
 
     await rig.bus.init(rig.topic, GROUP)
     for n in range(20):

@@ -55,7 +55,7 @@ async def test_attributes_survive_the_log(rig):
         assert [await rig.soon(anext(events), "the replay") for _ in sent] == sent
 
 
-async def test_google_s_limits_hold_everywhere_and_nothing_is_sent(rig):
+async def test_the_limits_hold_everywhere_and_nothing_is_sent(rig):
     listener = await rig.subscribe(Listener())
     unfit = [
         AT_THE_LIMITS | {"one": "more"},

@@ -86,7 +86,7 @@ async def test_health_says_what_holds_publishes_up_and_stays_ok(rig):
     assert rig.bus.health().publish_error is None
 
 
-async def test_an_outage_of_redis_shows_in_health_and_leaves_everything_unsent():
+async def test_a_redis_outage_shows_in_health_and_leaves_everything_unsent():
     with RedisServer() as server:
         async with RedisStreamsPubSub(server.url, publish_timeout=0.5) as bus:
             await bus.publish("jobs", step())

@@ -27,10 +27,9 @@ class Packed:
         return Event(type=attributes.pop("kind"), run_id=message.key, data=number, id=message.id, attributes=attributes)
 
 
-SAMPLES = {"event": {"n": 1}, "json": {"n": [1, "é"]}, "bytes": b"\xff\0\n", "cloudevents": {"n": 1}, Packed(): 7}
-each_format = pytest.mark.parametrize(
-    "format", SAMPLES, ids=lambda format: format if format != [*SAMPLES][-1] else "own"
-)
+PACKED = Packed()
+SAMPLES = {"event": {"n": 1}, "json": {"n": [1, "é"]}, "bytes": b"\xff\0\n", "cloudevents": {"n": 1}, PACKED: 7}
+each_format = pytest.mark.parametrize("format", SAMPLES, ids=lambda format: format if format != PACKED else "own")
 
 
 def sample(format):
@@ -54,8 +53,9 @@ async def test_a_format_goes_through_publishing_streams_retries_dead_letters_and
     assert await operator.redrive(rig.topic, GROUP) == 1
     await rig.calls(3, worker)
     for event in (streamed, letter.event, *worker.events):
-        assert (event.type, event.run_id, event.data, event.id) == ("step", "run", SAMPLES[format], sent.id)
+        assert (event.type, event.run_id, event.data, event.id) == ("step", "run", SAMPLES[format], streamed.id)
         assert event.attributes["region"] == "eu"
+    assert sent.id == streamed.id or format is PACKED, "whose `decode` chooses the id"
     await send_raw(rig, b"last", run_id="run")
     await rig.calls(2, raw)
     assert raw.data[1:] == [b"last"], "a redrive reaches no other group"
@@ -143,7 +143,7 @@ UNREADABLE = {
         (b"{", CLOUD | {"content-type": "application/json"}),
         (TOO_DEEP, CLOUD | {"ce-id": "8", "content-type": "application/json"}),
     ],
-    [*SAMPLES][-1]: [(b"", {}), (b"\0\0\0\0", {}), (b"too long", {"kind": "step"})],
+    PACKED: [(b"", {}), (b"\0\0\0\0", {}), (b"too long", {"kind": "step"})],
 }
 
 
@@ -178,10 +178,12 @@ async def test_what_a_format_cannot_write_is_refused_and_nothing_is_sent(rig):
         ("bytes", b"x" * 10_000_001),
         ("bytes", {"not": "bytes"}),
         *((format, data) for format in ("json", "cloudevents") for data in ("x" * 10_000_001, deep, object())),
-        (Packed(), "no number"),
+        (PACKED, "no number"),
     ]:
         with pytest.raises(InvalidEventError):
             await rig.bus.publish(rig.topic, step(data), format=format)
+    with pytest.raises(InvalidEventError, match="attribute"):
+        await send_raw(rig, b"")  # which Google takes only with an attribute
     await send_raw(rig, b"fit", run_id="run")
     await rig.calls(1, raw)
     assert raw.data == [b"fit"]
@@ -225,7 +227,7 @@ async def test_the_wrapper_logs_only_events(rig):
 
 
 @on("memory", "unix", "redis")
-async def test_away_from_google_the_name_of_a_subscription_is_an_ordinary_group(rig):
+async def test_elsewhere_the_name_of_a_subscription_is_an_ordinary_group(rig):
     group = "projects/shop/subscriptions/thumbnails"
     worker = await rig.subscribe(Flaky(), group=group, retry=RetryPolicy(1))
     await rig.publish(1, 2)
