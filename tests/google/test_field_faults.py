@@ -9,6 +9,7 @@ from grpc import StatusCode
 from gcp_pubsub import (
     AccessError,
     ConfigurationError,
+    Event,
     GoogleCloudPubSub,
     InvalidEventError,
     NotFoundError,
@@ -283,7 +284,7 @@ def fill_with_a_stuck_run(service):
     provision(service)
     service.settings.record = False
     for run in ["stuck"] * 5000 + [f"run-{n}" for n in range(200)]:
-        service.publish(TOPIC, b'{"type":"step","runId":"%s"}' % run.encode(), ordering_key=run)
+        service.publish(TOPIC, Event.create(step(run=run)).to_json(), ordering_key=run)
 
 
 async def test_other_runs_go_on_beside_a_stuck_one_of_5000_events(service, make_bus, errors):
@@ -299,7 +300,7 @@ async def test_other_runs_go_on_beside_a_stuck_one_of_5000_events(service, make_
 
 async def test_a_stuck_run_that_fills_max_bytes_is_named_once(service, make_bus, errors):
     fill_with_a_stuck_run(service)
-    bus = make_bus(max_bytes=20_000)
+    bus = make_bus(max_bytes=100_000)
     await bus.subscribe("jobs", lambda event: asyncio.Event().wait(), group="workers")
     [error] = await until(lambda: errors)
     assert "'stuck'" in str(error)

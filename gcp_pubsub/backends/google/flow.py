@@ -6,6 +6,9 @@ from collections.abc import Sequence
 
 from ...transport import Message, Window
 
+ENVELOPE = 100
+"""About the bytes of a message's id, time and framing."""
+
 
 class Flow:
     """Adds to the window the followers of stuck runs, and messages that were left with Google under a deadline.
@@ -18,11 +21,17 @@ class Flow:
         self.followers = 0
         self._deferred: list[tuple[float, int, int]] = []
         """A heap of when some messages come back, their number and their bytes."""
-        self._messages = self._bytes = 0
+        self._messages = self._bytes = self._overhead = 0
+        self._body_limit = self._share.bytes
 
     @property
     def widened(self) -> bool:
         return self.limit != self._share
+
+    def sample(self, message: Message) -> None:
+        """Google counts whole messages, and the window only their bodies. Learn the difference."""
+        attributes = sum(len(name) + len(value) for name, value in message.attributes.items())
+        self._overhead = max(self._overhead, ENVELOPE + len(message.key or "") + attributes)
 
     def defer(self, messages: Sequence[Message], until: float) -> None:
         size = sum(len(message.body) for message in messages)
@@ -37,10 +46,10 @@ class Flow:
             self._messages -= count
             self._bytes -= size
         before = self.limit
-        self.limit = Window(
-            _step(before.messages, self._share.messages, self.followers + self._messages),
-            _step(before.bytes, self._share.bytes, self._bytes),
-        )
+        messages = _step(before.messages, self._share.messages, self.followers + self._messages)
+        self._body_limit = _step(self._body_limit, self._share.bytes, self._bytes)
+        # Or Google would stop short of a full window, and no one would say that a stuck run holds up the others.
+        self.limit = Window(messages, self._body_limit + (messages * self._overhead if self.followers else 0))
         return self.limit != before
 
 

@@ -117,7 +117,10 @@ class PullFeed(Feed):
             if start:
                 await asyncio.sleep(0)
             part = received[start : start + SLICE]
-            messages.deliver(self._inbox, self._source, [(r.message, r.delivery_attempt, r.ack_id) for r in part])
+            if put := messages.deliver(
+                self._inbox, self._source, [(r.message, r.delivery_attempt, r.ack_id) for r in part]
+            ):
+                self._flow.sample(put[-1])
 
     async def room(self) -> None:
         await self._inbox.room()
