@@ -11,7 +11,7 @@ from ..runtime.quota import overflow_error
 from ..stream import QUEUE_BYTES, QUEUE_EVENTS
 from ..transport import Message
 from .dispatcher import Dispatcher
-from .held import ACKING, AWAY, DONE, NO_EVENT, RETRYING, Held, next_seq
+from .held import ACKING, AWAY, DONE, NO_EVENT, Held, next_seq
 from .reading import read
 from .renewal import Renewal
 from .repeats import Repeats, Tally
@@ -160,16 +160,15 @@ class Admission:
             self._count(held, message, tally)
         elif message.key in self._redelivered and message.attempt > 1:
             # It comes behind another of its key, with which it was sent back, and for whose attempts it was counted.
-            self._count(held, message, Tally(held.seq, 1, 0, failed=False))
+            self._count(held, message, Tally(held.seq, 1, miscounted=True, failed=False))
         self._note_redelivery(held, message)
         return True
 
     def _again(self, original: Held, arrival: Held) -> None:
         """The broker has sent a message that is still held. Only its newest receipt may work."""
         original.renew_at, original.expires_at = arrival.renew_at, arrival.expires_at
-        tally = Tally.of(original)
         if original.stage is AWAY:
-            self._count(original, arrival.message, tally)
+            self._count(original, arrival.message, Tally.of(original))
             original.event = replace(original.event, delivery_attempt=original.message.attempt)
             with suppress(InvalidEventError):  # a callback may have changed its data
                 original.event = replace(original.event, data=self._codec.decode(original.message).data)
@@ -178,9 +177,7 @@ class Admission:
                 self._dispatcher.give_up(original, arrival.message.fault)
         else:
             self._ledger.skipped += 1
-            if self._scope.feed.terms.withholds_runs:
-                counted = tally.attempt - (original.stage is RETRYING)  # a failure has been added already
-                original.excess = max(0, arrival.message.attempt - counted)
+            original.miscounted = True
             original.message = replace(arrival.message, attempt=original.message.attempt)
             if original.stage is ACKING:
                 self._dispatcher.receipts.ack_again(original)
@@ -189,7 +186,7 @@ class Admission:
 
     def _count(self, held: Held, message: Message, tally: Tally) -> None:
         withholds_runs = self._scope.feed.terms.withholds_runs
-        attempt, held.excess = tally.on_return(message.attempt, withholds_runs=withholds_runs)
+        attempt, held.miscounted = tally.on_return(message.attempt, withholds_runs=withholds_runs)
         held.message = replace(message, attempt=attempt)
 
     def _note_redelivery(self, held: Held, message: Message) -> None:

@@ -111,8 +111,8 @@ class Held(Struct, eq=False, gc=False):
 
     failed: bool = False
     """Whether its own failure, and not another's, is why it is with the broker."""
-    excess: int = 0
-    """How many deliveries the broker has counted that were no attempt at it."""
+    miscounted: bool = False
+    """Whether the broker has counted deliveries that were no attempt at it."""
     twins: "tuple[Held, ...]" = ()
     namesakes: "tuple[Held, ...]" = ()
     """Earlier messages with its event's id, the latest first."""

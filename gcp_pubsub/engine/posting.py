@@ -48,9 +48,7 @@ class Post(Struct, frozen=True, gc=False):
                 f"A delay is at most 30 days, not {seconds / 86400:,.1f}. Publish a reminder that delays it again."
             )
         if local_only:
-            raise ConfigurationError(
-                "A local_only event is never stored, so it cannot be delayed. Drop one of them."
-            )
+            raise ConfigurationError("A local_only event is never stored, so it cannot be delayed. Drop one of them.")
         if not transport.delays:
             raise ConfigurationError(f"{type(transport).__name__} cannot delay events. Publish when the time comes.")
         due = at.timestamp() if isinstance(at, datetime) else now + seconds

@@ -111,18 +111,21 @@ class Tally(NamedTuple):
 
     seq: int
     attempt: int
-    excess: int
+    miscounted: bool
     failed: bool
 
     @classmethod
     def of(cls, held: Held) -> "Tally":
-        return cls(held.seq, held.attempt, held.excess, held.failed)
+        return cls(held.seq, held.attempt, held.miscounted, held.failed)
 
-    def on_return(self, stated: int, *, withholds_runs: bool) -> tuple[int, int]:
-        """Return its attempt and excess, given the broker's count, which may be none or include others' rewinds."""
-        if withholds_runs and not self.failed:
-            return self.attempt, max(0, stated - self.attempt)
-        return max(self.attempt, stated - self.excess), self.excess
+    def on_return(self, stated: int, *, withholds_runs: bool) -> tuple[int, bool]:
+        """Return its attempt and whether it is miscounted, given the broker's count, which may be none.
+
+        Once that count has included another event's attempts it is ignored, so that each event gets all its calls.
+        """
+        if withholds_runs and (self.miscounted or not self.failed):
+            return self.attempt, self.miscounted or stated > self.attempt
+        return max(self.attempt, stated), False
 
 
 class Returns:

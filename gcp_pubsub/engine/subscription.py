@@ -203,7 +203,7 @@ class Subscription:
                     self._break_off(about(error, self.spec.topic, self.spec.group))
                 await self._drain()
             self.retire()
-            await self.feed.close()
+            await guarded(self.feed.close(), f"Closing the subscription to {self}")
         finally:
             self._closed = True
             self.retire()

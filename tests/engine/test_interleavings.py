@@ -19,6 +19,7 @@ from gcp_pubsub import (
     ClosedError,
     EventEmitterPubSub,
     Reject,
+    Retry,
     RetryPolicy,
     UnavailableError,
 )
@@ -84,6 +85,8 @@ class Subscriber:
                 raise Reject
             elif order == "raise":
                 raise RuntimeError
+            elif order == "later":
+                raise Retry(after=5)
             elif order == "leak":
                 raise asyncio.CancelledError
             elif not call.decided:
@@ -195,7 +198,7 @@ class Interleavings(RuleBasedStateMachine):
         self.pause(pause)
 
     @precondition(lambda self: self.running)
-    @rule(pick=PICK, order=st.sampled_from(["finish", "raise", "leak", "reject", "return"]), pause=PAUSE)
+    @rule(pick=PICK, order=st.sampled_from(["finish", "raise", "leak", "reject", "return", "later"]), pause=PAUSE)
     def end_call(self, pick, order, pause):
         call = self.running[pick % len(self.running)]
         if order == "return" and "batch" in call.subscriber.options:
@@ -225,6 +228,11 @@ class Interleavings(RuleBasedStateMachine):
     def cancel(self, pick, pause):
         pending = [task for task in self.tasks if not task.done()]
         pending[pick % len(pending)].cancel()
+        self.pause(pause)
+
+    @rule(bus=PICK, action=st.sampled_from(["pause", "resume", "resume"]), pause=PAUSE)
+    def pause_or_resume(self, bus, action, pause):
+        self.start(getattr(self.buses[bus % len(self.buses)], action)())
         self.pause(pause)
 
     @rule(seconds=st.sampled_from([0.15, 1.1, 6.0, 31.0]))
@@ -290,6 +298,8 @@ class Interleavings(RuleBasedStateMachine):
         for call in self.running:
             call.orders.put_nowait("finish")
         await asyncio.sleep(1)
+        for bus in self.buses:
+            await bus.resume()
         await self.buses[0].subscribe("t", Subscriber(self, self.buses[0], KINDS["worker"]), group="g", retry=RETRY)
         for _ in range(6):
             await asyncio.sleep(40)
@@ -328,6 +338,6 @@ def case(machine):
 
 
 TestEmitter = case(Interleavings)
-TestOrderedBroker = case(machine_on(window=6))
+TestOrderedBroker = case(machine_on(window=6, counts=True))
 TestExactlyOnceBroker = case(machine_on(exactly_once=True))
 TestUnorderedBroker = case(machine_on(ordered=False, window=6))
