@@ -26,6 +26,7 @@ KEY = "gcp_pubsub.key"
 """With `FORMAT`, left out for the format "event"."""
 
 _NOTES = (ERROR, ATTEMPT, FORMAT, KEY, ID, CREATED_AT, REDRIVE_GROUP)
+_CLIENT_TRACE = "googclient_trace"
 _BY_SERVICE = "CloudPubSubDeadLetterSource"
 
 
@@ -51,7 +52,7 @@ def write(letter: Letter, topic: str) -> Message:
     attributes = {
         OWN_PREFIX + name if _is_googles(name) else name: value
         for name, value in message.attributes.items()
-        if name not in _NOTES
+        if name not in _NOTES and not name.startswith(_CLIENT_TRACE)
     }
     attributes |= {ERROR: letter.error} | _known_by(letter)
     if letter.readable:

@@ -5,8 +5,9 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ....attributes import MAX_COUNT
 from ....errors import ConfigurationError, InvalidEventError, NotFoundError, PubSubError, UnavailableError
-from ....transport import Feed, Inbox, Letter, Message, Spec, Terms
+from ....transport import Feed, Inbox, Letter, Message, Spec, Stored, Terms
 from .. import messages
 from ..names import bounded
 from ..resources import Resources
@@ -37,10 +38,15 @@ class Timers:
         self._numbers = itertools.count()
 
     def route(self, message: Message) -> tuple[Delayed, None]:
+        name = self._required(message.topic)
         self._sender.route(message)  # what could not travel then is refused now
-        return Delayed(self._required(message.topic)), None
+        if (count := len(self._attributes(message))) > MAX_COUNT:
+            raise InvalidEventError(
+                f"A delayed event has {count} attributes with the library's own, and at most {MAX_COUNT} fit. Drop one."
+            )
+        return Delayed(name), None
 
-    async def send(self, to: Delayed, batch: Sequence[Message]) -> Any:
+    async def send(self, to: Delayed, batch: Sequence[Message]) -> list[Stored] | None:
         """Make one attempt to store timers."""
         store = self._stores[to.topic]
         topic, subscription = await store.paths()
@@ -121,11 +127,14 @@ class Timers:
     def _timer(self, message: Message) -> Message:
         """It is stored as it will be published, so whoever fires it needs none of the publisher's options."""
         to, _ = self._sender.route(message)
-        attributes = message.attributes
-        if to.topic in self._config.prefixes and message.format == "event":
-            attributes = {messages.TOPIC: bounded(message.topic), **attributes}
+        attributes = self._attributes(message)
         body, attributes = timer.write(message.body, attributes, to.key, message.due or 0, next(self._numbers))
         return Message(body, message.id, attributes, format=message.format)
+
+    def _attributes(self, message: Message) -> Mapping[str, str]:
+        if message.format == "event" and self._config.prefix_of(message.topic) is not None:
+            return {messages.TOPIC: bounded(message.topic), **message.attributes}
+        return message.attributes
 
 
 class _FeedWithTimers(Feed):
