@@ -40,6 +40,8 @@ class Settings:
 
     one_batch_per_key: bool = False
     """Send nothing more of an ordering key while any of it is outstanding."""
+    charge_followers: bool = False
+    """Count an attempt against the messages that go back behind a failed one of their key, as the service may."""
     shuffle: bool = True
     """Deliver in a seeded random order wherever no order is promised."""
     duplicates: float = 0

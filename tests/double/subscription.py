@@ -5,7 +5,7 @@ import hashlib
 import threading
 from collections import OrderedDict, deque
 from datetime import UTC
-from itertools import takewhile
+from itertools import islice, takewhile
 from typing import TYPE_CHECKING, Any
 
 from .backlog import Backlog, Consumer, Entry
@@ -200,9 +200,14 @@ class Subscription:
         return None
 
     def _fail(self, entries: list[Entry]) -> None:
-        """Counts a nack or an expiry against each. Followers that merely return with them are not charged."""
+        """Counts a nack or an expiry against each. Followers that merely return with them are spared, by default."""
         policy = self.config.dead_letter_policy
         forwarding = self._dead_lettering() and policy.dead_letter_topic in self._state.topics
+        if self._state.settings.charge_followers:
+            first = {entry.lane: entry.id for entry in sorted(entries, key=lambda entry: -entry.id)}
+            sent = {each for lane in first for each in islice(lane.entries, lane.sent) if each.id > first[lane]}
+            for follower in sent.difference(entries):
+                follower.failures += 1
         for entry in sorted(entries, key=lambda entry: entry.id):
             entry.failures += 1
             spent = forwarding and entry.failures >= policy.max_delivery_attempts

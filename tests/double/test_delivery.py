@@ -229,3 +229,12 @@ def test_many_exactly_once_results_need_a_larger_metadata_limit(service, client,
         client.ack(*received)
     with grpc.insecure_channel(service.host, [("grpc.max_metadata_size", 4 << 20)]) as channel:
         assert len(results(Client(channel).ack, *received)) == 100
+
+
+@pytest.mark.parametrize(("charged", "attempts"), [(False, [2, 1]), (True, [2, 2])])
+def test_followers_may_be_charged_an_attempt(service, client, subscribe, charged, attempts):
+    service.settings.dead_letter_grants, service.settings.charge_followers = True, charged
+    subscribe(enable_message_ordering=True, dead_letter_policy={"dead_letter_topic": TOPIC})
+    client.publish("a", "b", key="k")
+    client.modack(0, client.pull()[0])
+    assert [each.delivery_attempt for each in client.pull()] == attempts

@@ -34,6 +34,8 @@ class Parked(NamedTuple):
     letter: Letter
     message_id: str
     parked_at: int
+    opaque: bool = False
+    """Whether it is no event, and of a format that nobody has said. So are foreign messages that the service parks."""
 
     @property
     def identity(self) -> Hashable:
@@ -54,7 +56,7 @@ def write(letter: Letter, topic: str) -> Message:
         for name, value in message.attributes.items()
         if name not in _NOTES and not name.startswith(_CLIENT_TRACE)
     }
-    attributes |= {ERROR: letter.error} | _known_by(letter)
+    attributes |= {ERROR: letter.error} | _known_by((letter.readable and _as_event(letter)) or letter)
     if letter.readable:
         attributes[ATTEMPT] = str(message.attempt or 1)
     if message.format != "event":
@@ -81,9 +83,9 @@ def read(proto: Proto) -> Parked:
     if error is None:
         error = f"Pub/Sub gave up after {count or 'too many'} deliveries. Did the event crash its workers?"
     letter = Letter(message.id, message, error, readable=bool(count))
-    if message.format == "event":
-        letter = _as_event(letter)
-    return Parked(letter, proto.message_id, proto.publish_time.ToNanoseconds())
+    as_event = _as_event(letter)
+    opaque = message.format == "event" and as_event is None
+    return Parked(as_event or letter, proto.message_id, proto.publish_time.ToNanoseconds(), opaque)
 
 
 def redriven(parked: Parked, topic: str, group: str, redrive_id: str) -> Message:
@@ -94,7 +96,8 @@ def redriven(parked: Parked, topic: str, group: str, redrive_id: str) -> Message
     }
     marks = {REDRIVE_GROUP: bounded(group), REDRIVE_ID: redrive_id} | _known_by(letter)
     attributes |= islice(marks.items(), max(0, MAX_COUNT - len(attributes)))
-    return replace(letter.message, attributes=attributes, topic=topic, attempt=0, serial=None)
+    format = "bytes" if parked.opaque else letter.message.format
+    return replace(letter.message, attributes=attributes, topic=topic, format=format, attempt=0, serial=None)
 
 
 def in_order(parked: Parked) -> tuple[int, datetime]:
@@ -102,13 +105,14 @@ def in_order(parked: Parked) -> tuple[int, datetime]:
     return parked.parked_at, parked.letter.message.published_at or UNDATED
 
 
-def _as_event(letter: Letter) -> Letter:
-    """An event's id, run and time are in its body."""
+def _as_event(letter: Letter) -> Letter | None:
+    """Return one of the format "event" with the id, run and time that are in its body, and for any other `None`."""
+    if letter.message.format != "event":
+        return None
     try:
         event = formats.EVENT.decode(letter.message)
     except InvalidEventError:
-        # The service parks messages of every format, and does not say which. A redrive sends such a one as it is.
-        return replace(letter, message=replace(letter.message, format="unknown")) if letter.readable else letter
+        return None
     message = replace(letter.message, key=event.run_id, published_at=event.created_at)
     return replace(letter, id=event.id, message=message, readable=True)
 

@@ -19,6 +19,9 @@ Watcher = Callable[[PubSubError | None], None]
 NO_FLOW_CONTROL = Window(0, 0)
 """Timers that are left with Google count as outstanding, so any limit would let far ones hold up near ones."""
 
+REOPENING = 2.0, 30.0
+"""The first and the longest pause, in seconds, before a stream that was refused for good is tried again."""
+
 PATIENCE = 30.0
 """For how many seconds a new stream may take to be accepted."""
 
@@ -103,7 +106,7 @@ class Reader:
             raise self._store.explained(self._error)
 
     async def _reopen(self) -> None:
-        for pause in backoff(2.0, 30.0):
+        for pause in backoff(*REOPENING):
             await asyncio.sleep(pause)  # first, since if the topic is being cleared, its watchers are about to leave
             await self._shut()
             if self._error is not None:
