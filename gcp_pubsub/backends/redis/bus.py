@@ -13,8 +13,10 @@ from .transport import RedisTransport
 class RedisStreamsPubSub(Bus):
     """A durable bus with history and offsets of its own, on Redis 7.0 or later.
 
-    `url` is a `redis://` or `rediss://` URL, with `?cluster=true` for a cluster, or a `redis.asyncio` client, which is
-    left open. A topic keeps its last `max_length` events, and up to `max_backlog` while a group has yet to handle them.
+    `url` is a `redis://`, `rediss://` or `redis+unix://` URL, with `?cluster=true` for a cluster, or a `redis.asyncio`
+    client, which is left open.
+
+    A topic keeps its last `max_length` events, and up to `max_backlog` while a group has yet to handle them.
     It expires after `idle_ttl` seconds without a publish, a subscriber or a backlog. `None` lifts any of these limits.
     A worker holds up to `max_messages` events or `max_bytes`, and is taken for dead after `lease` seconds of silence.
     What other programs publish is looked for every `poll_interval` seconds.

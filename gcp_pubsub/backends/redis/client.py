@@ -3,7 +3,8 @@
 import asyncio
 import hashlib
 import random
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeAlias
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
@@ -34,7 +35,14 @@ _DENIALS = ("ACL failure", "can't access", "unauthenticated")
 """In refusals that redis-py has no class for. Redis 7.0 gives the last for a long command without a password."""
 _SILENT = (exceptions.ConnectionError, exceptions.TimeoutError, exceptions.RedisClusterException, OSError)
 _PASSING = (*_SILENT, exceptions.ClusterError, exceptions.TryAgainError, exceptions.ReadOnlyError)
-_URL_FORM = "Use redis://[user:password@]host[:port][/db] or rediss://, and percent-encode the password."
+_DEMOTED = (exceptions.ReadOnlyError, exceptions.MasterDownError)
+_URL_FORM = (
+    "Use redis://[user:password@]host[:port][/db], rediss:// or redis+unix:///path, and percent-encode the password."
+)
+
+
+class Full(UnavailableError):
+    """Redis is at its `maxmemory`."""
 
 
 class Script:
@@ -61,6 +69,7 @@ class Client:
         self.name = _name(self.redis)
         self._turns = asyncio.Semaphore(CALLS)
         self._answered = False
+        self._spares: set[Any] = set()
 
     async def run(self, script: Script, keys: Sequence[bytes | str], args: Sequence[Argument] = ()) -> Any:
         """Return a script's reply. On a cluster its keys must share a slot."""
@@ -73,21 +82,40 @@ class Client:
                     except exceptions.NoScriptError:
                         reply = await self.redis.execute_command("EVAL", script.source, *arguments, **_RAW)
             except FAILURES as error:
+                if isinstance(error, _DEMOTED) and not self.cluster:
+                    await self._hang_up()
                 raise self.translate(error) from error
         self._answered = True
         return reply
 
-    async def spare_connection(self) -> Any:
-        """Return a connection outside the pool, not yet connected. It raises `FAILURES`, as does this."""
-        if not self.cluster:
-            return self.redis.connection_pool.make_connection()
-        await self.redis.initialize()
-        node = random.choice(self.redis.get_primaries())
-        return node.connection_class(**node.connection_kwargs)
+    @asynccontextmanager
+    async def spare_connection(self) -> AsyncIterator[Any]:
+        """Open a connection outside the pool. It raises `FAILURES`, as does this."""
+        if self.cluster:
+            await self.redis.initialize()
+            node = random.choice(self.redis.get_primaries())
+            connection = node.connection_class(**node.connection_kwargs)
+        else:
+            connection = self.redis.connection_pool.make_connection()
+        self._spares.add(connection)
+        try:
+            async with asyncio.timeout(PATIENCE):
+                await connection.connect()
+            yield connection
+        finally:
+            self._spares.remove(connection)
+            await connection.disconnect(nowait=True)
 
     async def close(self) -> None:
         if self._owned:
             await self.redis.aclose()
+
+    async def _hang_up(self) -> None:
+        """Drop the connections to a replica. After a failover, dialling its address again leads to the new primary."""
+        for spare in list(self._spares):
+            await spare.disconnect(nowait=True)
+        with suppress(*FAILURES):
+            await self.redis.connection_pool.disconnect(inuse_connections=False)
 
     def translate(self, error: Exception) -> PubSubError:
         """Return our error for one of `FAILURES`."""
@@ -101,7 +129,10 @@ class Client:
         if "Cluster mode is not enabled" in detail:
             return ConfigurationError(f"{self.name} is no cluster. Drop cluster=true from its URL.")
         if isinstance(error, exceptions.OutOfMemoryError):
-            return UnavailableError(f"{self.name} is out of memory. Raise maxmemory, or clear finished topics.")
+            return Full(
+                f"{self.name} is out of memory. Publish with a lower max_length (on a cache, max_events), which trims "
+                "that topic; or call trim_topic or clear_topic for finished work; or raise maxmemory."
+            )
         if isinstance(error, _SILENT) and not (self._answered or isinstance(error, exceptions.BusyLoadingError)):
             return Unreachable(f"{self.name} cannot be reached ({detail}). Check the URL, and that Redis runs.")
         if isinstance(error, _PASSING) or detail.startswith(("BUSY ", "MISCONF", "NOREPLICAS")):
@@ -127,12 +158,16 @@ def _from_url(url: str) -> Redis | RedisCluster:
         query = dict(parse_qsl(parts.query))
         # A password with a bare `/`, `?` or `#` ends the host early, and so would be shown as one.
         stray = "@" in parts.fragment or any("@" in name for name, _ in parse_qsl(parts.query, keep_blank_values=True))
-        if stray or parts.scheme not in ("redis", "rediss") or parts.port == 0 or int(parts.path.strip("/") or 0) < 0:
+        if local := parts.scheme == "redis+unix":
+            sound = parts.path and not parts.hostname and not parts.fragment
+        else:
+            sound = parts.scheme in ("redis", "rediss") and parts.port != 0 and int(parts.path.strip("/") or 0) >= 0
+        if stray or not sound:
             raise ValueError
     except ValueError:
         raise ConfigurationError(f"The Redis URL is malformed. {_URL_FORM}") from None
     cluster = query.pop("cluster", "false").lower() not in ("false", "0", "no", "off")
-    plain = f"{parts.scheme}://{parts.netloc}{parts.path}?{urlencode(query)}"
+    plain = f"{'unix' if local else parts.scheme}://{parts.netloc}{parts.path}?{urlencode(query)}"
     # Retries and deadlines are ours, and the same on every version of redis-py.
     settings: dict[str, Any] = {
         "protocol": 2,

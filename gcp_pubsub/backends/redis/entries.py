@@ -23,11 +23,14 @@ class _Note(msgspec.Struct):
     id: str = ""
     format: str = "event"
     redrive: str | None = None
+    delay: float = 0.0
 
 
 def head_of(message: Message) -> tuple[object, ...]:
-    """Return what publish.lua needs beside a message's body."""
-    return len(message.body), fields_of(message)
+    """Return what publish.lua needs beside a body: its size, its fields, the id to know a repeat by, its time."""
+    if message.due is not None:
+        return len(message.body), fields_of(message), False, repr(message.due * 1000)
+    return len(message.body), fields_of(message), message.format == "event" and message.id
 
 
 def fields_of(message: Message) -> list[str]:
@@ -62,7 +65,7 @@ def unpack(page: Sequence[bytes], format: str, *, receipts: bool = False) -> lis
         message = Message(body, entry_id, NO_ATTRIBUTES, key, time_of(entry_id), receipt, attempt, index, entry_id)
         if note_size:
             start, end = end, end + note_size
-            message = _annotated(message, msgspec.json.decode(parts[start:end].decode(errors="replace"), type=_Note))
+            message = _annotated(message, _read_note(parts[start:end]))
         messages.append(message)
     return messages
 
@@ -83,12 +86,17 @@ def _time_at(milliseconds: str) -> datetime:
     return datetime.fromtimestamp(min(int(milliseconds) / 1000, _LAST_SECOND), UTC)
 
 
+def _read_note(text: bytes) -> _Note:
+    return msgspec.json.decode(text.decode(errors="replace"), type=_Note)
+
+
 def _annotated(message: Message, note: _Note) -> Message:
     attributes = read_attributes(note.attributes) if note.attributes else NO_ATTRIBUTES
     attempt = message.attempt
     if note.redrive is not None:  # which is no repeat, and starts its attempts afresh
         attributes, attempt = {**attributes, f"{OWN_PREFIX}redrive": message.id}, max(attempt, 1)
-    return replace(message, id=note.id or message.id, attributes=attributes, attempt=attempt, format=note.format)
+    shown_id = note.id or message.id
+    return replace(message, id=shown_id, attributes=attributes, attempt=attempt, format=note.format, delay=note.delay)
 
 
 def _unnumbered(body: bytes) -> bytes:

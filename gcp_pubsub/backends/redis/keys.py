@@ -12,9 +12,11 @@ from redis.crc import key_slot
 
 from .client import Argument, Client, Script, encode
 
-SENT, PARKED = b"sent", b"parked"
+TOPIC_STATE = (b"log", b"timers", b"delayed", b"dropped")
+PUBLISHERS_STATE = (b"sent", b"recent", b"older")
+PARKED = b"parked"
 
-GROUP_STATE = (b"workers:", b"runs:", b"turns:")
+GROUP_STATE = (b"workers:", b"runs:", b"turns:", b"notes:")
 """How the keys of a group's state begin. Its name follows."""
 
 
@@ -33,8 +35,14 @@ class Keyspace:
 
     async def run(self, script: Script, topic: str, parts: Sequence[bytes], args: Sequence[Argument]) -> Any:
         """Run a script that begins with topic.lua. Its own keys and arguments follow those."""
-        keys = [self.stream(topic), *(self.key(topic, part) for part in (b"log", *parts))]
+        stream = self.stream(topic)
+        stem = _stem(stream) + b":"
+        keys = [stream, *[stem + part for part in (*TOPIC_STATE, *parts)]]
         return await self.client.run(script, keys, [milliseconds(self.idle_ttl or 0), *args])
+
+
+def group_state(group: str) -> list[bytes]:
+    return [part + encode(group) for part in GROUP_STATE]
 
 
 def milliseconds(seconds: float) -> int:

@@ -113,15 +113,9 @@ class News:
             await asyncio.sleep(PATIENCE if refused else next(pauses))
 
     async def _converse(self) -> None:
-        connection = await self._client.spare_connection()
-        try:
-            async with asyncio.timeout(PATIENCE):
-                await connection.connect()
-            async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._hear(connection))
-                await self._tell(connection)
-        finally:
-            await connection.disconnect(nowait=True)
+        async with self._client.spare_connection() as connection, asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._hear(connection))
+            await self._tell(connection)
 
     async def _tell(self, connection: Any) -> None:
         subscribed: set[bytes] = set()

@@ -30,8 +30,12 @@ class Reading(NamedTuple):
     scanned: int
     removed: int
     """How many entries the stream has lost from its front, if the reader was not past them; else 0."""
+    floor: int
+    """The oldest index that it has not lost, if the reader was not past that; else 0."""
     added: int
     next_index: int
+    next_timer: int
+    """In milliseconds from now."""
 
 
 class ObserverFeed(StreamFeed):
@@ -54,7 +58,7 @@ class ObserverFeed(StreamFeed):
             self._placed = True
 
     async def _fetch(self, room: Window, tend: bool) -> tuple[list[Message], float]:
-        topic, args = self._spec.topic, (self._server, self._epoch, self._after, *room, int(tend))
+        topic, args = self._spec.topic, (self._server, self._epoch, self._after, *room, 1, int(tend))
         read = partial(self._keys.run, scripts.READ, topic, (), args)
         reading = Reading(*await self._reads.join((topic, args), read))
         if self._epoch not in (b"", reading.epoch):
@@ -62,23 +66,21 @@ class ObserverFeed(StreamFeed):
         self._note_server(reading.server, reading.epoch, reading.forgotten)
         found = entries.unpack(reading.page, self._spec.format)
         if lost := self._advance(reading, [message.index for message in found if message.index is not None]):
-            self.inbox.gap(
-                GapError(
-                    f"{lost:,} event(s) of {self._spec} were trimmed or had expired before this subscriber read them. "
-                    "Raise max_length or idle_ttl, or use a group."
-                )
+            gap = GapError(
+                f"{lost:,} event(s) of {self._spec} were trimmed or had expired before this subscriber read them. "
+                "Raise max_length or idle_ttl, or use a group."
             )
+            gap.offset = reading.floor
+            self.inbox.gap(gap)
         if self._offset:  # a reader that starts ahead of the stream meets entries below its offset
             found = _from_offset(found, self._offset)
             if any(message.index is not None for message in found):
                 self._offset = 0
-        return found, 0 if reading.more else math.inf
+        return found, 0 if reading.more else reading.next_timer / 1000
 
     def _advance(self, reading: Reading, numbered: list[int]) -> int:
         """Move the cursor past a page, and return how many events it has missed."""
-        lost = 0
-        if self._next_index != UNKNOWN and (numbered or not reading.more):
-            lost = (numbered[0] if numbered else reading.next_index) - self._next_index
+        lost = 0 if self._next_index == UNKNOWN else reading.floor - self._next_index
         if self._position != UNKNOWN:
             if not self._offset:  # what is trimmed below the offset was not wanted
                 lost = max(lost, reading.removed - self._position)
@@ -98,7 +100,7 @@ async def history(keys: Keyspace, topic: str, offset: int) -> AsyncIterator[list
     server, epoch, after, _, _ = await _locate(keys, topic, offset)
     remaining = math.inf
     while remaining > 0:
-        reading = Reading(*await keys.run(scripts.READ, topic, (), (server, epoch, after, *PAGE, 0)))
+        reading = Reading(*await keys.run(scripts.READ, topic, (), (server, epoch, after, *PAGE, 0, 0)))
         if epoch not in (b"", reading.epoch):
             return
         yield _from_offset(entries.unpack(reading.page, "event"), offset)

@@ -9,8 +9,8 @@ from msgspec import msgpack
 
 from ...transport import Message, Stored
 from . import entries, scripts
-from .client import PATIENCE
-from .keys import SENT, Keyspace, milliseconds
+from .client import PATIENCE, Full
+from .keys import PUBLISHERS_STATE, Keyspace, milliseconds
 
 
 class _Unconfirmed(NamedTuple):
@@ -27,24 +27,27 @@ class Sender:
     def __init__(self, keys: Keyspace, max_length: int | None, max_backlog: int | None, timeout: float) -> None:
         self._keys = keys
         backlog = 0 if max_backlog is None or max_length is None else max(max_backlog, max_length)
-        self._settings = (max_length or 0, backlog, secrets.token_hex(8), milliseconds(timeout + PATIENCE))
+        self._caps = (max_length or 0, backlog)
+        self._identity = (secrets.token_hex(8), milliseconds(timeout + PATIENCE))
         self._numbers = itertools.count(1)
         self._unconfirmed: dict[str, _Unconfirmed] = {}
 
     async def send(self, topic: str, batch: Sequence[Message]) -> list[Stored]:
         number, places = self._identify(topic, batch)
         heads = msgpack.encode([places, [entries.head_of(message) for message in batch]])
-        args = (*self._settings, number, heads, b"".join([message.body for message in batch]))
+        args = (*self._caps, *self._identity, number, heads, b"".join([message.body for message in batch]))
         try:
-            reply = await self._keys.run(scripts.PUBLISH, topic, (SENT,), args)
-        except BaseException:
+            reply = await self._keys.run(scripts.PUBLISH, topic, PUBLISHERS_STATE, args)
+        except BaseException as error:
             self._unconfirmed[topic] = _Unconfirmed(number, dict(zip(map(_fingerprint, batch), places, strict=True)))
+            if isinstance(error, Full):
+                await self._keys.run(scripts.SHORTEN, topic, (), self._caps)
             raise
         stored_places, indices = msgpack.decode(reply)
         if stored_places != places:  # an earlier try was stored, with events that have been withdrawn since
             by_place = dict(zip(stored_places, indices, strict=True))
             indices = [by_place[place] for place in places]
-        return list(map(Stored, indices))
+        return [Stored(index if index >= 0 else None) for index in indices]
 
     def _identify(self, topic: str, batch: Sequence[Message]) -> tuple[int, list[int]]:
         """Return the number by which Redis knows a request, and its messages' places in the first try of it."""
@@ -56,4 +59,4 @@ class Sender:
 
 
 def _fingerprint(message: Message) -> int:
-    return hash((message.id, message.body, *message.attributes.items()))
+    return hash((message.id, message.body, message.due, *message.attributes.items()))

@@ -1,20 +1,26 @@
 """Redis Streams under the engine."""
 
 from collections.abc import AsyncIterator, Collection, Sequence
+from datetime import datetime
 
 from ...runtime.flights import Flights
 from ...transport import Feed, Host, Letter, Message, Spec, Stored, Transport, Window
-from . import letters, observer, scripts, worker
-from .feed import Context
-from .keys import GROUP_STATE, PARKED, SENT, Keyspace
+from . import groups, letters, observer, scripts
+from .feed import PAGE, Context
+from .keys import GROUP_STATE, PARKED, PUBLISHERS_STATE, Keyspace
+from .leases import RedisLeases
 from .news import News
+from .peek import PeekFeed
 from .sender import Sender
+from .worker import WorkerFeed
 
 
-class RedisTransport(Transport):
+class RedisTransport(RedisLeases, Transport):
     name = "redis"
+    delays = True
 
     def __init__(self, keys: Keyspace, sender: Sender, lease: float, window: Window, poll_interval: float) -> None:
+        super().__init__(keys.client, keys.key_prefix)
         self._keys = keys
         self._sender = sender
         self._lease = lease
@@ -32,21 +38,28 @@ class RedisTransport(Transport):
     def attach(self, spec: Spec) -> Feed:
         if spec.group is None:
             return observer.ObserverFeed(self._context, spec, self._reads)
-        return worker.WorkerFeed(self._context, spec, spec.group)
+        if spec.peek:
+            return PeekFeed(self._keys, spec, spec.group)
+        return WorkerFeed(self._context, spec, spec.group)
 
     async def init(self, topic: str, group: str | None) -> None:
         if group is not None:
-            await worker.join(self._keys, topic, group, "earliest")
+            await groups.join(self._keys, topic, group, "earliest")
 
     async def clear(self, topic: str) -> None:
         state = [self._keys.key(topic, part) for part in GROUP_STATE]
-        await self._keys.run(scripts.CLEAR, topic, (SENT, PARKED), state)
+        await self._keys.run(scripts.CLEAR, topic, (PARKED, *PUBLISHERS_STATE), state)
 
     def history(self, topic: str, offset: int) -> AsyncIterator[Sequence[Message]]:
         return observer.history(self._keys, topic, offset)
 
     async def trim(self, topic: str, messages: Sequence[Message]) -> None:
-        raise NotImplementedError
+        for start in range(0, len(messages), PAGE.messages):
+            ids = [str(message.serial) for message in messages[start : start + PAGE.messages]]
+            await self._keys.run(scripts.DROP, topic, (), ids)
+
+    async def seek(self, topic: str, group: str, to: datetime | str) -> None:
+        await groups.seek(self._keys, topic, group, to)
 
     async def dead_letters(self, topic: str, group: str, limit: int) -> Sequence[Letter]:
         return await letters.read(self._keys, topic, group, limit)

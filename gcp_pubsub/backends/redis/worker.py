@@ -2,27 +2,23 @@
 
 import math
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from ...errors import ConfigurationError, GapError, UnavailableError
+from msgspec import msgpack
+
+from ...errors import GapError, UnavailableError
 from ...transport import Letter, Message, Spec, Terms, Window
-from . import entries, letters, scripts
-from .client import Argument, Script, encode
+from . import entries, groups, letters, scripts
+from .client import Argument, Script
 from .feed import Context, StreamFeed
-from .keys import GROUP_STATE, Keyspace, milliseconds
+from .holdings import Holdings
+from .keys import group_state, milliseconds
+from .trials import Trials
 
 PATIENCE_WITH_OTHERS = 0.05
 """For how many seconds a worker that has its share leaves the rest to the others, which may be full or dead."""
-
-
-async def join(keys: Keyspace, topic: str, group: str, start: int | str) -> tuple[bytes, bytes]:
-    """Create a group unless it exists. Return the server's id and the topic's epoch."""
-    if group.startswith("__fanout-"):
-        raise ConfigurationError(f"Group {group!r} is named like Mastra's private groups. Choose another name.")
-    server, epoch = await keys.run(scripts.JOIN, topic, (), (group, start))
-    return server, epoch
 
 
 class WorkerFeed(StreamFeed):
@@ -30,33 +26,57 @@ class WorkerFeed(StreamFeed):
         super().__init__(context, spec)
         self.terms = Terms(window=context.window, lease=context.lease, retries="held", ack_spacing=0.01)
         self._group = group
-        self._state = [part + encode(group) for part in GROUP_STATE]
+        self._state = group_state(group)
         self._identity = (group, f"py-{secrets.token_hex(8)}", milliseconds(context.lease))
         self._joined = False
         self._stopped = True
         self._turn = 0
         """The number of the next fetch. It moves on only with a reply, which lets Redis repeat a lost one."""
+        self._last_seek = b""
         self._polite_until = math.inf
+        self._holdings = Holdings(context.window)
+        self._stuck: list[str] = []
+        self._trials = Trials(spec.retry)
 
     async def open(self) -> None:
-        self._server, self._epoch = await join(self._keys, self._spec.topic, self._group, self._spec.start)
-        self._joined, self._stopped = True, False
+        place = await groups.join(self._keys, self._spec.topic, self._group, self._spec.start)
+        self._server, self._epoch, last_seek = place
+        if self._joined and last_seek not in (b"", self._last_seek):
+            self.inbox.rewind()
+        self._last_seek, self._joined, self._stopped = last_seek, True, False
+        self._holdings.clear()
 
     async def _fetch(self, room: Window, tend: bool) -> tuple[list[Message], float]:
-        flags = map(int, (self._spec.ordered, tend, self._clock() < self._polite_until))
-        reply = await self._run(scripts.FETCH, self._turn, *room, *flags, self._server, self._epoch, self._after)
-        server, epoch, forgotten, page, more, held_back, self._after, lost, next_expiry = reply
+        free_bytes = self.inbox.vacancy.bytes
+        self._stuck = self._holdings.stuck(self._clock(), free_bytes, self._trials.suspects)
+        limits = room.messages, min(room.bytes, free_bytes // 4)  # no one page may fill the window with a stuck run
+        flags = int(tend), int(self._clock() < self._polite_until)
+        cursor = self._server, self._epoch, self._after
+        reply = await self._run(scripts.FETCH, self._turn, *limits, *flags, *cursor, " ".join(self._stuck))
         self._turn += 1
+        if reply is None:
+            return [], 0
+        server, epoch, forgotten, page, more, held_back, self._after, pause, trial = reply
         self._note_server(server, epoch, forgotten)
-        self._report(lost)
+        now = self._clock()
         messages = entries.unpack(page, self._spec.format, receipts=True)
+        if trial:
+            messages[-1] = self._trials.begin(messages[-1], now, *trial)
+        if self._spec.ordered:
+            self._holdings.add(messages, now)
         if held_back:
-            self._polite_until = min(self._polite_until, self._clock() + PATIENCE_WITH_OTHERS)
-            return messages, self._polite_until - self._clock()
+            self._polite_until = min(self._polite_until, now + PATIENCE_WITH_OTHERS)
+            return messages, self._polite_until - now
         if more:
             return messages, 0
         self._polite_until = math.inf
-        return messages, (next_expiry + 1) / 1000
+        return messages, pause / 1000
+
+    async def rest(self, found: int) -> None:
+        await super().rest(found)
+        while (pause := self._trials.time_left(self._clock())) > 0:
+            self._listener.rung = False
+            await self._listener.wait(pause)
 
     async def stop(self) -> None:
         self._stopped = True
@@ -72,14 +92,22 @@ class WorkerFeed(StreamFeed):
                 await self._settle("leave")
 
     async def ack(self, receipts: Sequence[str]) -> None:
-        await self._settle("ack", receipts)
+        await self._settle("ack", receipts, self._holdings.remove(receipts))
+        if self._stuck or self._trials.suspects:
+            self._trials.settled(receipts)
+            self._listener.ring()
 
     async def release(self, messages: Sequence[Message]) -> None:
-        gone = await self._settle("release", [f"{message.receipt} {message.attempt}" for message in messages])
+        gone = await self._settle("release", [(m.receipt, max(m.attempt, 1), milliseconds(m.delay)) for m in messages])
         if gone and not self._stopped:
             # Redis no longer has these, so the copy in hand is the one to try again.
             self.inbox.put([message for message in messages if message.receipt in gone])
+        self._trials.settled(message.receipt for message in messages)
         self._listener.ring()
+
+    async def abandon(self, messages: Sequence[Message]) -> None:
+        self._holdings.remove([message.receipt for message in messages])
+        await self.release(messages)
 
     async def extend(self, receipts: Sequence[str]) -> None:
         await self._settle("extend", receipts)
@@ -87,15 +115,17 @@ class WorkerFeed(StreamFeed):
     async def park(self, letter: Letter) -> None:
         await letters.park(self._keys, self._spec.topic, self._group, letter, self._server)
 
-    async def _settle(self, action: str, words: Iterable[str] = ()) -> set[str]:
-        lost, gone = await self._run(scripts.SETTLE, action, int(self._stopped), self._turn, " ".join(words))
-        self._report(lost)
-        return {entry_id.decode() for entry_id in gone}
+    async def _settle(self, action: str, items: Sequence[object] = (), new_tails: Sequence[str] = ()) -> set[str]:
+        """Return the ids of the released entries that are not stored."""
+        packed = msgpack.encode([items, new_tails])
+        reply = await self._run(scripts.SETTLE, action, int(self._stopped), self._turn, packed)
+        return {entry_id.decode() for entry_id in reply[0]} if reply else set()
 
-    async def _run(self, script: Script, *args: Argument) -> Any:
-        return await self._keys.run(script, self._spec.topic, self._state, (*self._identity, *args))
-
-    def _report(self, lost: int) -> None:
+    async def _run(self, script: Script, *args: Argument) -> list[Any] | None:
+        """Return the rest of a script's reply, or `None` if a seek has made it out of date."""
+        known_seek = self._last_seek
+        args = (*self._identity, int(self._spec.ordered), known_seek, *args)
+        last_seek, lost, *reply = await self._keys.run(script, self._spec.topic, self._state, args)
         if lost:
             self.inbox.gap(
                 GapError(
@@ -103,3 +133,13 @@ class WorkerFeed(StreamFeed):
                     "Add workers, or raise max_backlog and the length cap of any other program that publishes."
                 )
             )
+        if known_seek == self._last_seek != last_seek:
+            self._follow_seek(last_seek)
+        return reply if known_seek == self._last_seek else None
+
+    def _follow_seek(self, last_seek: bytes) -> None:
+        self._last_seek = last_seek
+        self._holdings.clear()
+        self._trials.suspects.clear()
+        self.inbox.rewind()
+        self._listener.ring()

@@ -1,23 +1,24 @@
 -- Gives a worker what waits for it, then what was returned, then new entries.
-local turn, count, max_bytes = tonumber(ARGV[5]), tonumber(ARGV[6]), tonumber(ARGV[7])
-local ordered, tend, polite = ARGV[8] == '1', ARGV[9] == '1', ARGV[10] == '1'
-local known_server, known_epoch, seen = ARGV[11], ARGV[12], ARGV[13]
+local turn, count, max_bytes = tonumber(ARGV[7]), tonumber(ARGV[8]), tonumber(ARGV[9])
+local tend, polite = ARGV[10] == '1', ARGV[11] == '1'
+local known_server, known_epoch, seen = ARGV[12], ARGV[13], ARGV[14]
+local stuck = ARGV[15] -- of each run that this worker wants no more of, the last entry that it has
 local only_waiting = count == 0 -- the window is full, but for the event that was just nacked
-count = math.max(count, 1)
+count, max_bytes = math.max(count, 1), math.max(max_bytes, 1)
 
-local MAX_WAITING = 10000 -- for one worker; it bounds the time for which a script holds Redis
 local this_server = server()
 local forgotten = this_server ~= known_server and forgot(known_epoch, seen)
-local given, scanned, bytes, held_back = {}, 0, 0, false
+local given, held_back, trial = {}, false, {}
+local next_timer = fire_timers()
 
-local function reply(more, after, next_expiry)
+local function reply(more, after, pause)
   return {
-    this_server, redis.call('HGET', log, 'epoch') or '', forgotten and 1 or 0,
-    packed_page(),
-    more and 1 or 0, held_back and 1 or 0, after, lost, next_expiry,
+    last_seek, lost, this_server, redis.call('HGET', log, 'epoch') or '', forgotten and 1 or 0, packed_page(),
+    more and 1 or 0, held_back and 1 or 0, after, math.min(pause, next_timer), trial,
   }
 end
 
+if last_seek ~= known_seek then return reply(true, seen, 0) end
 local state = find_group(group)
 if not state then
   -- A cleared topic stays away until someone publishes to it.
@@ -30,152 +31,160 @@ if not recover(turn) then return reply(false, after, lease) end
 
 local time = now()
 beat()
-for _, worker in ipairs(redis.call('ZRANGE', workers, '-inf', time, 'BYSCORE')) do dismiss(worker, 1) end
-
-local function reclaim_strays()
-  for _, fields in ipairs(redis.call('XINFO', 'CONSUMERS', stream, group)) do
-    local name = record(fields).name
-    local worker = name:match('^(py%-%x+)$') or name:match('^(py%-%x+):next$')
-    local expiry = worker and redis.call('ZSCORE', workers, worker)
-    if worker and not expiry then
-      dismiss(worker, 1)
-    elseif name == worker or not (worker or name == RETURNED) then
-      -- What was left alone for twice the lease: by another program, or by a worker up to its last sign of life.
-      local idle = 2 * lease + (worker and math.max(0, time + lease - expiry) or 0)
-      for _, item in ipairs(pending(name, MAX_WAITING, idle)) do move(item[1], RETURNED, item[4] + 1) end
-    end
-  end
+redis.call('HDEL', notes, me)
+for _, worker in ipairs(redis.call('ZRANGE', workers, '-inf', time, 'BYSCORE')) do bury(worker) end
+if tend then
+  reclaim_strays(time)
+  renew()
 end
+sweep(state)
+purge_dropped()
 
-local function count_trimmed()
-  local info, read = describe(), state['entries-read']
-  if (not info.first or before(after, info.first)) and read ~= info.removed then
-    if read and after ~= info.last then lost = lost + math.max(0, info.removed - read) end
-    redis.call('XGROUP', 'SETID', stream, group, after, 'ENTRIESREAD', info.removed)
-  end
-end
-
-local function room()
-  return scanned < count and bytes < max_bytes
-end
-
-local function give(entry, fields, attempt)
-  add_to_page(entry, fields, attempt, fields.run)
-  given[#given + 1] = entry[1]
-end
-
+-- One worker that wants order gets it from all.
+local ordered = tonumber(redis.call('HGET', turns, 'ordered') or 0) > time
 local alone = redis.call('ZCARD', workers) == 1
+local has_notes = redis.call('EXISTS', notes) == 1
 local owners, tails, rung = {}, {}, false
 
--- The worker that has an entry's run, which becomes this one if none has.
-local function owner_of(id, fields)
-  local run = ordered and run_of(fields)
-  if not run then return me end
-  if not owners[run] then
-    local tail = not alone and redis.call('HGET', runs, run)
-    local worker = tail and (holder(tail) or ''):gsub(':next$', '')
-    if worker and redis.call('ZSCORE', workers, worker) then
-      owners[run] = worker
-      if before(id, tail) then tails[run] = tail end
-    else
-      owners[run] = me
-    end
+-- Entries that go elsewhere take no room in the page, so they have a limit of their own.
+local scanned, scanned_bytes = 0, 0
+
+local function room()
+  return #given < count and page.bytes < max_bytes and scanned < STEP_ENTRIES and scanned_bytes < STEP_BYTES
+end
+
+-- By siding: the id after which its run's entries go there.
+local limits, open_sidings = {}, {}
+for id in stuck:gmatch('%S+') do
+  local run = run_at(id)
+  if run then limits[siding_for(run)] = id end
+end
+for _, siding in ipairs(my_sidings()) do
+  if not limits[siding] then
+    open_sidings[#open_sidings + 1] = siding
+    limits[siding] = (pending(next_of(siding), 1)[1] or {})[1]
   end
-  if not tails[run] or before(tails[run], id) then tails[run] = id end
+end
+local has_limits = next(limits) ~= nil
+
+-- The worker or siding that has an entry's run, which becomes this worker if none has.
+local function owner_of(id, run)
+  if owners[run] then
+    if not tails[run] or before(tails[run], id) then tails[run] = id end
+    return owners[run]
+  end
+  local tail = not alone and redis.call('HGET', runs, run)
+  local worker = tail and (holder(tail) or ''):gsub(':next$', '')
+  if worker and redis.call('ZSCORE', workers, worker) then
+    owners[run], tails[run] = worker, before(id, tail) and tail or id
+  else
+    owners[run], tails[run] = me, id
+  end
   return owners[run]
 end
 
-local function route(entry, attempt, is_new)
+-- `from` is the consumer that has the entry, unless it is new.
+local function give(entry, fields, attempt, run, from)
+  local id, delay = entry[1], 0
+  if from then move(id, me, attempt) end
+  given[#given + 1] = id
+  if from and has_notes then
+    local note = note_on(id)
+    delay = (note.retry_at - time) / 1000
+    if note.deaths >= SUSPECT then -- nothing follows it until it has shown whether it kills
+      redis.call('HSET', notes, me, id)
+      count, trial = #given, { note.deaths, note.strikes }
+    end
+  end
+  add_to_page(entry, fields, attempt, run, delay > 0 and { delay = delay } or nil)
+end
+
+local function route(entry, attempt, from)
   local id, fields = entry[1], record(entry[2])
-  bytes = bytes + #(fields.event or '')
+  scanned, scanned_bytes = scanned + 1, scanned_bytes + #(fields.event or '')
   if fields.redrive and fields.redrive ~= group then return redis.call('XACK', stream, group, id) end
-  local owner = owner_of(id, fields)
-  if owner == me then
-    if not is_new then move(id, me, attempt) end
-    give(entry, fields, attempt)
-  else
+  local run = fields.run or ordered and run_of(fields) or nil
+  local owner = ordered and run and (not from or from == RETURNED) and owner_of(id, run) or me
+  local siding = has_limits and owner == me and run and siding_for(run)
+  if owner ~= me then
     move(id, next_of(owner), attempt)
     rung = true
+  elseif limits[siding] and before(limits[siding], id) then
+    move(id, next_of(siding), attempt)
+    redis.call('ZADD', workers, redis.call('ZSCORE', workers, me), siding)
+  elseif page.bytes >= max_bytes then
+    move(id, next_of(me), attempt)
+  else
+    give(entry, fields, attempt, run, from)
   end
 end
 
--- Calls `take` with a consumer's entries, oldest first, while there is room.
-local function drain(consumer, take)
-  if not room() then return end
-  for _, item in ipairs(pending(consumer, count - scanned)) do
-    if not room() then return end
-    local entry = entry_at(item[1])
-    if entry then take(entry, item[4]) else lost = lost + redis.call('XACK', stream, group, item[1]) end
-    scanned = scanned + 1
+-- Routes up to `most` of a consumer's entries, oldest first, while there is room. Returns whether none is left.
+local function drain(consumer, most)
+  while room() and most > 0 do
+    local items = pending(consumer, math.min(most, math.max(count - #given, CHUNK)))
+    if not items[1] then
+      redis.call('XGROUP', 'DELCONSUMER', stream, group, consumer)
+      return true
+    end
+    for _, item in ipairs(items) do
+      if not room() then return false end
+      local entry = entry_at(item[1])
+      if entry then route(entry, item[4], consumer) else lost = lost + redis.call('XACK', stream, group, item[1]) end
+    end
+    most = most - #items
   end
-  if room() then redis.call('XGROUP', 'DELCONSUMER', stream, group, consumer) end
+  return false
 end
 
--- Lowers `count` to what leaves all workers equally busy, and returns whether that leaves entries for the others.
+-- The sidings take equal parts of the room, and turns at being first. Returns whether all are empty.
+local function drain_sidings()
+  local part, emptied = math.ceil((count - #given) / (#open_sidings + 1)), true
+  for i = 1, #open_sidings do
+    local siding = open_sidings[(i + turn) % #open_sidings + 1]
+    limits[siding] = nil
+    if drain(next_of(siding), part) then
+      redis.call('ZREM', workers, siding)
+    else
+      limits[siding], emptied = '0-0', false
+    end
+  end
+  return emptied
+end
+
+-- Lowers `count` to this worker's share, and returns whether that leaves entries for the others.
 -- Or the worker that Redis happens to tell first would take everything, up to its whole window.
 local function keep_to_share()
-  local held = {}
-  for _, consumer in ipairs(redis.call('XPENDING', stream, group)[4] or {}) do held[consumer[1]] = consumer[2] end
-  local free = (state.lag or 0) + (held[RETURNED] or 0)
-  local total, all = free, redis.call('ZRANGE', workers, 0, -1)
-  for _, worker in ipairs(all) do total = total + (held[worker] or 0) + (held[next_of(worker)] or 0) end
-  local share = math.max(0, math.ceil(total / #all) - (held[me] or 0))
-  if share >= math.min(free, count - scanned) then return false end
-  count, rung = scanned + share, share > 0
+  local share, free = fair_share(state)
+  if share >= math.min(free, count - #given) then return false end
+  count, rung = #given + share, rung or share > 0
   return true
 end
 
-local function someone_is_swamped()
-  if state.pending < MAX_WAITING then return false end
-  for _, fields in ipairs(redis.call('XINFO', 'CONSUMERS', stream, group)) do
-    local consumer = record(fields)
-    if consumer.name:sub(-5) == ':next' and consumer.pending >= MAX_WAITING then return true end
-  end
-end
-
 local function read_new()
-  count_trimmed()
+  count_trimmed(state)
   while room() do
-    local wanted = math.min(CHUNK, count - scanned)
+    local wanted = math.min(CHUNK, count - #given)
     local read = redis.call('XREADGROUP', 'GROUP', group, me, 'COUNT', wanted, 'STREAMS', stream, '>')
     local entries = read and read[1][2] or {}
     for _, entry in ipairs(entries) do
-      route(entry, 1, true)
+      route(entry, 1)
       after = entry[1]
     end
-    scanned = scanned + #entries
     if #entries < wanted then return end
   end
 end
 
--- Acks leave `runs` alone. It is swept here once most of it is stale, which costs a constant for each run.
-local function sweep_runs()
-  if state.pending == 0 then return redis.call('UNLINK', runs) end
-  if redis.call('HLEN', runs) < 2 * state.pending + 1000 then return end
-  for run, tail in pairs(record(redis.call('HGETALL', runs))) do
-    if not holder(tail) then redis.call('HDEL', runs, run) end
-  end
-end
-
-if tend then
-  reclaim_strays()
-  renew()
-end
-sweep_runs()
-drain(next_of(me), function(entry, attempt)
-  local fields = record(entry[2])
-  bytes = bytes + #(fields.event or '')
-  move(entry[1], me, attempt)
-  give(entry, fields, attempt)
-end)
-if room() and not only_waiting then
-  held_back = polite and not alone and keep_to_share()
-  drain(RETURNED, route)
-  if room() and not someone_is_swamped() then read_new() end
+local sidings_empty = true
+if drain(next_of(me), ALL) and not only_waiting then
+  sidings_empty = drain_sidings()
+  held_back = room() and polite and not alone and keep_to_share()
+  if drain(RETURNED, ALL) and not someone_is_swamped(state, time) then read_new() end
 end
 
 for run, tail in pairs(tails) do redis.call('HSET', runs, run, tail) end
-redis.call('HSET', turns, me, turn .. ' ' .. table.concat(given, ' '))
+redis.call('HSET', turns, me, string.format('%d %d %s', turn, time, table.concat(given, ' ')))
 keep_state()
 if rung then ring() end
-return reply(not room(), after, redis.call('ZRANGE', workers, 0, 0, 'WITHSCORES')[2] - time)
+local next_expiry = redis.call('ZRANGE', workers, 0, 0, 'WITHSCORES')[2] - time + 1
+return reply(not (room() and sidings_empty), after, next_expiry)

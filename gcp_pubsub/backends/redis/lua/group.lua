@@ -1,22 +1,45 @@
 -- Begins the scripts of a group's worker.
 --
--- A pending entry is with one of three kinds of consumer:
---   py-<id>        that worker has it
---   py-<id>:next   it waits for that worker, which has its run
---   py-returned    it waits for anyone
+-- A pending entry is with one of four kinds of consumer:
+--   py-<id>              that worker has it
+--   py-<id>:next         it waits for that worker, which has its run
+--   py-<id><hash>:next   the same, in a siding of its run's own, which lets other runs pass while that one is stuck
+--   py-returned          it waits for anyone
 -- All of a run's pending entries are with one worker or all are returned, which is what keeps the run in order.
+-- A siding has a lease like its worker's, so that whoever knows nothing of sidings takes it for a worker.
 -- An entry's delivery count is the attempt that its next call will be.
-local workers = KEYS[3] -- when each worker's lease ends
-local runs = KEYS[4] -- the last entry of each run that went to a worker
-local turns = KEYS[5] -- each worker's last fetch: its number, then the ids that it returned
-local group, me, lease = ARGV[2], ARGV[3], tonumber(ARGV[4])
+local workers = KEYS[OWN_KEYS] -- when each worker's lease ends
+local runs = KEYS[OWN_KEYS + 1] -- the last entry of each run that went to a worker
+local turns = KEYS[OWN_KEYS + 2] -- each worker's last fetch: its number, its time, then the ids that it returned
+local notes = KEYS[OWN_KEYS + 3] -- what is known of a few entries, and the suspect that each worker has on trial
+local group, me, lease, wants_order, known_seek = ARGV[2], ARGV[3], tonumber(ARGV[4]), ARGV[5] == '1', ARGV[6]
 
 local RETURNED = 'py-returned'
 local ALL = 2 ^ 31
+local SUSPECT = 2 -- the deaths of its workers after which an entry is tried alone
 local lost = 0 -- entries found to be trimmed away
+
+-- If the group was sought since this worker last heard, all that it holds or asks for is out of date.
+local last_seek = redis.call('HGET', log, 'seek:' .. group) or known_seek
 
 local function next_of(worker)
   return worker .. ':next'
+end
+
+local function siding_for(run)
+  return me .. redis.sha1hex(run):sub(1, 16)
+end
+
+local function is_siding(name)
+  return #name > #me
+end
+
+local function my_sidings()
+  local mine = {}
+  for _, name in ipairs(redis.call('ZRANGE', workers, 0, -1)) do
+    if is_siding(name) and name:sub(1, #me) == me then mine[#mine + 1] = name end
+  end
+  return mine
 end
 
 local function pending(consumer, count, idle)
@@ -35,37 +58,84 @@ local function move(id, consumer, attempt)
 end
 
 local function run_of(fields)
-  if fields.run then return fields.run end
+  if fields.run or fields.format then return fields.run end
   local ok, event = pcall(cjson.decode, fields.event or '')
   local run = ok and type(event) == 'table' and (event.runId or event.run_id)
   return type(run) == 'string' and run or nil
 end
 
+local function run_at(id)
+  local entry = entry_at(id)
+  return entry and run_of(record(entry[2]))
+end
+
+-- deaths: of workers that held it. strikes: those of them that had it on trial. retry_at: the end of its delay.
+local function note_on(id)
+  local note = redis.call('HGET', notes, id)
+  return note and cjson.decode(note) or { deaths = 0, strikes = 0, retry_at = 0 }
+end
+
+local function write_note(id, note)
+  redis.call('HSET', notes, id, cjson.encode(note))
+end
+
 local function beat()
-  redis.call('ZADD', workers, now() + lease, me)
+  local expiry = now() + lease
+  redis.call('ZADD', workers, expiry, me)
+  for _, siding in ipairs(my_sidings()) do redis.call('ZADD', workers, expiry, siding) end
+  if wants_order then redis.call('HSET', turns, 'ordered', expiry) end
 end
 
 -- Without a successor to clear up after a crash, the state expires.
 local function keep_state()
-  for _, key in ipairs({ workers, runs, turns }) do redis.call('PEXPIRE', key, 2 * lease + 86400000) end
+  for _, key in ipairs({ workers, runs, turns, notes }) do redis.call('PEXPIRE', key, 2 * lease + 86400000) end
 end
 
--- Returns all that a worker has, and removes its traces. What it had been given counts `extra` more attempts.
-local function dismiss(worker, extra)
-  local given, waiting = pending(worker, ALL), pending(next_of(worker), ALL)
-  for _, item in ipairs(given) do move(item[1], RETURNED, item[4] + extra) end
-  for _, item in ipairs(waiting) do move(item[1], RETURNED, item[4]) end
-  redis.call('XGROUP', 'DELCONSUMER', stream, group, worker)
-  redis.call('XGROUP', 'DELCONSUMER', stream, group, next_of(worker))
+-- Returns all that a consumer has, at the same attempts, and removes it.
+local function empty(consumer)
+  local items = pending(consumer, 1000)
+  if items[1] then ring() end
+  while items[1] do
+    local claim = { 'XCLAIM', stream, group, RETURNED, 0 }
+    for _, item in ipairs(items) do claim[#claim + 1] = item[1] end
+    claim[#claim + 1] = 'JUSTID'
+    lost = lost + #items - #redis.call(unpack(claim))
+    items = pending(consumer, 1000)
+  end
+  redis.call('XGROUP', 'DELCONSUMER', stream, group, consumer)
+end
+
+-- Returns all that a worker or a siding has, and removes its traces.
+local function dismiss(worker)
+  empty(worker)
+  empty(next_of(worker))
   redis.call('ZREM', workers, worker)
   redis.call('HDEL', turns, worker)
-  if given[1] or waiting[1] then ring() end
+  redis.call('HDEL', notes, worker)
+end
+
+-- Dismisses a dead worker. That counts as an attempt at all that it had been given, any of which may have killed it.
+local function bury(worker)
+  local on_trial = redis.call('HGET', notes, worker)
+  local culprit = on_trial and holder(on_trial) == worker and on_trial
+  for _, item in ipairs(pending(worker, ALL)) do
+    local id, note = item[1], note_on(item[1])
+    note.deaths = note.deaths + 1
+    if id == culprit then
+      note.strikes = note.strikes + 1
+    elseif culprit then
+      note.deaths = math.min(note.deaths, SUSPECT)
+    end
+    write_note(id, note)
+    move(id, worker, item[4] + 1)
+  end
+  dismiss(worker)
 end
 
 -- If the reply to fetch number `turn` never arrived, its entries wait for this worker again.
 -- Returns false if that fetch is itself a straggler, overtaken by a later one.
 local function recover(turn)
-  local last, ids = (redis.call('HGET', turns, me) or '-1 '):match('^(%S+) (.*)')
+  local last, ids = (redis.call('HGET', turns, me) or '-1 0 '):match('^(%S+) %d+ (.*)')
   if tonumber(last) == turn then
     for id in ids:gmatch('%S+') do
       local item = redis.call('XPENDING', stream, group, id, id, 1, me)[1]

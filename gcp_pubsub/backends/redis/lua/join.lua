@@ -7,4 +7,4 @@ else
   local info = describe()
   if start == 'latest' then create_group(name, '$', info.added) else create_group(name, '0', info.removed) end
 end
-return { server(), redis.call('HGET', log, 'epoch') }
+return { server(), redis.call('HGET', log, 'epoch'), redis.call('HGET', log, 'seek:' .. name) or '' }

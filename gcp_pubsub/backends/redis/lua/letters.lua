@@ -1,5 +1,5 @@
 -- A group's dead letters. `parked` lists the topic's dead-letter streams, for clearing.
-local dead, parked = KEYS[3], KEYS[4]
+local dead, parked = KEYS[OWN_KEYS], KEYS[OWN_KEYS + 1]
 local group, action = ARGV[2], ARGV[3]
 local actions = {}
 

@@ -14,17 +14,6 @@ local offset = tonumber(start)
 if offset == 0 or not info.first then return place('0-0', info.removed, offset) end
 if offset > next_index then return place(info.last, info.added, offset) end
 
--- The id and index of the first numbered entry between two ids.
-local function first_numbered(from, to)
-  while true do
-    local entry = redis.call('XRANGE', stream, from, to, 'COUNT', 1)[1]
-    if not entry then return end
-    local fields = record(entry[2])
-    if index_of(fields) and not fields.redrive then return entry[1], tonumber(fields.index) end
-    from = '(' .. entry[1]
-  end
-end
-
 -- Bisects one half of the ids for the last entry below the offset.
 local found = '0-0'
 local function bisect(low, high, prefix)

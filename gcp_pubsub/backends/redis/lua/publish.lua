@@ -1,5 +1,6 @@
--- Stores messages and numbers them, once however often it is called. Returns their places and their indices, packed.
-local sent = KEYS[3]
+-- Stores messages and numbers them, once however often it is called. Returns their places and indices, packed.
+-- A delayed message has the index -1.
+local sent = KEYS[OWN_KEYS]
 local max_length, max_backlog = ARGV[2], tonumber(ARGV[3])
 local publisher, memory, request = ARGV[4], tonumber(ARGV[5]), tonumber(ARGV[6])
 local places, heads = unpack(cmsgpack.unpack(ARGV[7]))
@@ -12,16 +13,30 @@ if previous then
   if request <= tonumber(number) then return reply end
 end
 
-local first = tonumber(redis.call('HGET', log, 'next') or 0)
-local indices, last, at = {}, nil, 0
+fire_timers() -- or this publish would overtake those that are due
+local event_ids = {}
+for _, head in ipairs(heads) do event_ids[#event_ids + 1] = head[3] or nil end
+look_up(event_ids)
+
+local next_index = tonumber(redis.call('HGET', log, 'next') or 0)
+local indices, at, last, sooner = {}, 0, nil, false
 for i, head in ipairs(heads) do
-  local body = bodies:sub(at + 1, at + head[1])
-  at = at + head[1]
-  indices[i] = first + i - 1
-  last = redis.call('XADD', stream, '*', 'event', body, 'index', indices[i], unpack(head[2]))
+  local size, fields, event_id, due = unpack(head)
+  local body, index, mark = bodies:sub(at + 1, at + size), false, nil
+  at = at + size
+  if event_id then index, mark = find_repeat(event_id, body, fields) end
+  if due then
+    sooner = set_timer(due, body, fields) or sooner
+  elseif not index then
+    index, next_index = next_index, next_index + 1
+    last = redis.call('XADD', stream, '*', 'event', body, 'index', index, unpack(fields))
+    if mark then remember(mark, last) end
+  end
+  indices[i] = index or -1
 end
-redis.call('HSET', log, 'next', first + #heads, 'max_length', max_length)
-if first == 0 then open_log() end
+redis.call('HSET', log, 'next', next_index)
+open_log()
+save_marks()
 
 local time, reply = now(), cmsgpack.pack({ places, indices })
 redis.call('HSET', sent, publisher, string.format('%d %d ', time + memory, request) .. reply)
@@ -32,9 +47,6 @@ if not previous then -- each newcomer clears away a few of those that have gone
   end
 end
 
-keep(owed_from(last))
-if max_backlog > 0 and redis.call('XLEN', stream) > max_backlog then
-  redis.call('XTRIM', stream, 'MAXLEN', max_backlog)
-end
-ring()
+cap(max_length, max_backlog, last or describe().last)
+if last or sooner then ring() end
 return reply

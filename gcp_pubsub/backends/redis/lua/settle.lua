@@ -1,25 +1,34 @@
--- Does one of a worker's actions to entries. Returns how many were lost, and the released ids that are not stored.
-local action, stopped, turn = ARGV[5], ARGV[6] == '1', tonumber(ARGV[7])
-local words = {}
-for word in ARGV[8]:gmatch('%S+') do words[#words + 1] = word end
+-- Does one of a worker's actions to entries. Also returns the released ids that are not stored.
+local action, stopped, turn = ARGV[7], ARGV[8] == '1', tonumber(ARGV[9])
+local items, new_tails = unpack(cmsgpack.unpack(ARGV[10]))
 local gone = {}
 local actions = {}
 
+-- A run whose last entry is acked ahead of others must stay with this worker, so another of them becomes its tail.
 function actions.ack()
-  for i = 1, #words, 1000 do redis.call('XACK', stream, group, unpack(words, i, math.min(i + 999, #words))) end
+  for i = 1, #items, 1000 do redis.call('XACK', stream, group, unpack(items, i, math.min(i + 999, #items))) end
+  for _, id in ipairs(new_tails) do
+    local run = run_at(id)
+    local tail = run and redis.call('HGET', runs, run)
+    if tail and not holder(tail) then redis.call('HSET', runs, run, id) end
+  end
   if idle_ttl > 0 and redis.call('PTTL', stream) == -1 then renew() end
 end
 
--- The words are ids, each with its next attempt.
 function actions.release()
-  for i = 1, #words, 2 do
-    local id = words[i]
+  for _, item in ipairs(items) do
+    local id, attempt, delay = unpack(item)
     local consumer = holder(id)
     if not entry_at(id) then
       gone[#gone + 1] = id
       if stopped then lost = lost + redis.call('XACK', stream, group, id) end
     elseif consumer == me or consumer == next_of(me) then
-      move(id, next_of(me), words[i + 1])
+      move(id, next_of(me), attempt)
+      if delay > 0 then
+        local note = note_on(id)
+        note.retry_at = now() + delay + 1
+        write_note(id, note)
+      end
     end
   end
 end
@@ -30,40 +39,49 @@ function actions.extend()
   local function touch(item)
     if item and first and not before(item[1], first) then move(item[1], item[2], item[4]) end
   end
-  for _, id in ipairs(words) do touch(redis.call('XPENDING', stream, group, id, id, 1, me)[1]) end
-  for _, item in ipairs(pending(next_of(me), ALL, math.floor(lease / 4))) do touch(item) end
+  for _, id in ipairs(items) do touch(redis.call('XPENDING', stream, group, id, id, 1, me)[1]) end
+  for _, item in ipairs(pending(next_of(me), 10000, math.floor(lease / 4))) do touch(item) end
 end
 
 function actions.stop()
   recover(turn)
-  redis.call('HSET', turns, me, (turn + 1) .. ' ')
+  redis.call('HSET', turns, me, (turn + 1) .. ' 0 ')
 end
 
 -- Returns what waits for this worker, but for the runs that it is still busy with.
 local function hand_over()
-  local function run_at(id)
-    local entry = entry_at(id)
-    return entry and run_of(record(entry[2]))
+  local waiting, sidings, busy = pending(next_of(me), ALL), my_sidings(), {}
+  if not (waiting[1] or sidings[1]) then return end
+  local function place_of(id)
+    return siding_for(run_at(id) or id)
   end
-  local waiting, busy = pending(next_of(me), ALL), {}
-  if not waiting[1] then return end
-  for _, item in ipairs(pending(me, ALL)) do busy[run_at(item[1]) or item] = true end
+  for _, item in ipairs(pending(me, ALL)) do busy[place_of(item[1])] = true end
   for _, item in ipairs(waiting) do
-    if not busy[run_at(item[1]) or item] then move(item[1], RETURNED, item[4]) end
+    if not (next(busy) and busy[place_of(item[1])]) then move(item[1], RETURNED, item[4]) end
+  end
+  for _, siding in ipairs(sidings) do
+    if not busy[siding] then dismiss(siding) end
   end
   ring()
 end
 
-if not find_group(group) then
-  for i = 1, action == 'release' and #words or 0, 2 do gone[#gone + 1] = words[i] end
-elseif action == 'leave' then
-  dismiss(me, 0)
-  if redis.call('XPENDING', stream, group)[1] == 0 then redis.call('UNLINK', runs) end
+local function leave()
+  for _, siding in ipairs(my_sidings()) do dismiss(siding) end
+  dismiss(me)
+  if redis.call('EXISTS', workers) == 0 then redis.call('UNLINK', turns) end
+  if redis.call('XPENDING', stream, group)[1] == 0 then redis.call('UNLINK', runs, notes) end
+  purge_dropped()
   renew()
-else
+end
+
+if not find_group(group) then
+  for _, item in ipairs(action == 'release' and items or {}) do gone[#gone + 1] = item[1] end
+elseif action == 'leave' then
+  leave()
+elseif last_seek == known_seek then
   beat()
   actions[action]()
   if stopped then hand_over() end
   keep_state()
 end
-return { lost, gone }
+return { last_seek, lost, gone }

@@ -1,9 +1,11 @@
--- Begins every script. KEYS: the stream, its log. ARGV[1]: the idle TTL in ms, or 0 for none.
-local stream, log = KEYS[1], KEYS[2]
+-- Begins every script of a topic. ARGV[1]: the idle TTL in ms, or 0 for none.
+local stream, log, timers, delayed, dropped = unpack(KEYS)
+local OWN_KEYS = 6 -- where a script's own keys begin
 local idle_ttl = tonumber(ARGV[1])
 
 local LOG_OUTLIVES = 30 * 86400 * 1000
 local CHUNK = 16 -- entries read at once; few, since each may be megabytes
+local STEP_ENTRIES, STEP_BYTES = 1000, 4 * 2 ^ 20 -- they bound the time for which a script holds Redis
 
 local function record(list)
   local fields = {}
@@ -80,6 +82,7 @@ end
 local function forgot(epoch, id)
   if epoch ~= '' and epoch ~= redis.call('HGET', log, 'epoch') then return true end
   if id == '0-0' or entry_at(id) then return false end
+  if not before(redis.call('HGET', log, 'purged_at') or '0-0', id) then return false end
   local info = describe()
   return info.removed == 0 or (info.first and before(info.first, id))
 end
@@ -109,16 +112,27 @@ local function trim(owed)
   end
 end
 
--- Trims, and starts the idle TTL afresh or lifts it while a group has events to settle.
+-- Trims, and starts the idle TTL afresh or lifts it while a group has events to settle or a timer is set.
 -- Readers do this too: a Redis that a backlog has filled runs no publish until something is freed.
 local function keep(owed)
   trim(owed)
-  if owed or idle_ttl == 0 then
+  if owed or idle_ttl == 0 or redis.call('EXISTS', timers) == 1 then
     redis.call('PERSIST', stream)
     redis.call('PERSIST', log)
+    redis.call('PERSIST', dropped)
   else
     redis.call('PEXPIRE', stream, idle_ttl)
+    redis.call('PEXPIRE', dropped, idle_ttl)
     redis.call('PEXPIRE', log, idle_ttl + LOG_OUTLIVES)
+  end
+end
+
+-- What follows a publish. The caps are the publisher's.
+local function cap(max_length, max_backlog, last)
+  redis.call('HSET', log, 'max_length', max_length)
+  keep(owed_from(last))
+  if max_backlog > 0 and redis.call('XLEN', stream) > max_backlog then
+    redis.call('XTRIM', stream, 'MAXLEN', max_backlog)
   end
 end
 

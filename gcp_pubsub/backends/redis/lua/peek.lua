@@ -1,0 +1,21 @@
+-- Returns a group's unsettled entries after an id, oldest first, and changes nothing. Nil if there is no such group.
+local group, after, count, max_bytes = ARGV[2], ARGV[3], tonumber(ARGV[4]), tonumber(ARGV[5])
+local state = find_group(group)
+if not state then return end
+
+-- The next entry that a worker holds or that waits for one, with its attempt.
+local function next_unsettled()
+  local item = redis.call('XPENDING', stream, group, '(' .. after, '+', 1)[1]
+  if item then return entry_at(item[1]) or { item[1] }, item[4] end
+  if before(after, state['last-delivered-id']) then after = state['last-delivered-id'] end
+  return redis.call('XRANGE', stream, '(' .. after, '+', 'COUNT', 1)[1], 1
+end
+
+for _ = 1, count do
+  local entry, attempt = next_unsettled()
+  if not entry or page.bytes >= max_bytes then break end
+  local fields = entry[2] and record(entry[2])
+  if fields and (fields.redrive or group) == group then add_to_page(entry, fields, attempt, fields.run) end
+  after = entry[1]
+end
+return { after, packed_page() }

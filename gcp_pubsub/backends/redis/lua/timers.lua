@@ -1,0 +1,38 @@
+-- Delayed messages. Each waits in `delayed` under a number, which `timers` sorts by its time.
+local LEAST_PAUSE = 10 -- ms; timers that are closer than this fire together
+local NEVER = 2 ^ 40
+
+-- Returns whether it is the next to fire.
+local function set_timer(due, body, fields)
+  local number = string.format('%016d', redis.call('HINCRBY', delayed, 'count', 1))
+  redis.call('HSET', delayed, number, cmsgpack.pack({ body, fields }))
+  redis.call('ZADD', timers, due, number)
+  return redis.call('ZRANK', timers, number) == 0
+end
+
+-- Appends some of the messages that are due. Returns the ms until this must be done again.
+local function fire_timers()
+  if redis.call('EXISTS', timers) == 0 then return NEVER end
+  local time, bytes = now(), 0
+  local due = redis.call('ZRANGE', timers, '-inf', time, 'BYSCORE', 'LIMIT', 0, STEP_ENTRIES)
+  for _, number in ipairs(due) do
+    if bytes >= STEP_BYTES then break end
+    -- What Redis has evicted becomes an entry that is no event, which its readers report.
+    local packed = redis.call('HGET', delayed, number) or cmsgpack.pack({ 'Redis evicted a delayed event.', {} })
+    local body, fields = unpack(cmsgpack.unpack(packed))
+    local index = redis.call('HINCRBY', log, 'next', 1) - 1
+    redis.call('XADD', stream, '*', 'event', body, 'index', index, unpack(fields))
+    redis.call('ZREM', timers, number)
+    redis.call('HDEL', delayed, number)
+    bytes = bytes + #packed
+  end
+  local next_due = tonumber(redis.call('ZRANGE', timers, 0, 0, 'WITHSCORES')[2])
+  if not next_due then redis.call('UNLINK', delayed) end
+  if due[1] then
+    open_log()
+    renew()
+    ring()
+  end
+  if not next_due then return NEVER end
+  return next_due <= time and 0 or math.max(LEAST_PAUSE, math.ceil(next_due - time))
+end

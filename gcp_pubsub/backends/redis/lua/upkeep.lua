@@ -1,0 +1,64 @@
+-- What a fetch does for its group, beside taking entries. `state` is the group's, as XINFO has it.
+local MAX_WAITING = 10000 -- for one worker, before the others stop reading ahead for it
+
+local function reclaim_strays(time)
+  for _, fields in ipairs(redis.call('XINFO', 'CONSUMERS', stream, group)) do
+    local name = record(fields).name
+    local worker = name:match('^(py%-%x+)$') or name:match('^(py%-%x+):next$')
+    local expiry = worker and redis.call('ZSCORE', workers, worker)
+    if worker and not expiry then
+      bury(worker)
+    elseif name == worker or not (worker or name == RETURNED) then
+      -- What was left alone for twice the lease: by another program, or by a worker up to its last sign of life.
+      local idle = 2 * lease + (worker and math.max(0, time + lease - expiry) or 0)
+      for _, item in ipairs(pending(name, MAX_WAITING, idle)) do move(item[1], RETURNED, item[4] + 1) end
+    end
+  end
+end
+
+local function count_trimmed(state)
+  local info, read, after = describe(), state['entries-read'], state['last-delivered-id']
+  if (not info.first or before(after, info.first)) and read ~= info.removed then
+    if read and after ~= info.last then lost = lost + math.max(0, info.removed - read) end
+    redis.call('XGROUP', 'SETID', stream, group, after, 'ENTRIESREAD', info.removed)
+  end
+end
+
+-- Acks leave `runs` and `notes` alone. Each is swept once most of it is stale, which costs a constant for each field.
+local function sweep(state)
+  if state.pending == 0 then return redis.call('UNLINK', runs, notes) end
+  if redis.call('HLEN', runs) >= 2 * state.pending + 1000 then
+    for run, tail in pairs(record(redis.call('HGETALL', runs))) do
+      if not holder(tail) then redis.call('HDEL', runs, run) end
+    end
+  end
+  if redis.call('HLEN', notes) >= 2 * state.pending + 1000 then
+    for _, id in ipairs(redis.call('HKEYS', notes)) do
+      if id:match('^%d') and not holder(id) then redis.call('HDEL', notes, id) end
+    end
+  end
+end
+
+-- Returns how many entries this worker can take and leave all equally busy, and how many are free to take.
+local function fair_share(state)
+  local held = {}
+  for _, consumer in ipairs(redis.call('XPENDING', stream, group)[4] or {}) do held[consumer[1]] = consumer[2] end
+  local free = (state.lag or 0) + (held[RETURNED] or 0)
+  local total, count = free, 0
+  for _, worker in ipairs(redis.call('ZRANGE', workers, 0, -1)) do
+    if not is_siding(worker) then
+      total, count = total + (held[worker] or 0) + (held[next_of(worker)] or 0), count + 1
+    end
+  end
+  return math.max(0, math.ceil(total / count) - (held[me] or 0)), free
+end
+
+-- Whether much waits for a worker that is taking it. One that has stopped taking it holds up no other.
+local function someone_is_swamped(state, time)
+  if state.pending < MAX_WAITING then return false end
+  for _, consumer in ipairs(redis.call('XPENDING', stream, group)[4] or {}) do
+    local worker = tonumber(consumer[2]) >= MAX_WAITING and consumer[1]:match('^(.*):next$')
+    local fetched_at = worker and (redis.call('HGET', turns, worker) or ''):match('^%S+ (%d+) ')
+    if fetched_at and time - fetched_at < 1000 then return true end
+  end
+end

@@ -1,0 +1,30 @@
+"""A look at a group's backlog that changes nothing."""
+
+from collections.abc import Sequence
+
+from ...errors import NotFoundError
+from ...transport import Message, PollingFeed, Spec
+from . import entries, scripts
+from .feed import PAGE
+from .keys import Keyspace
+
+
+class PeekFeed(PollingFeed):
+    """Puts what workers hold too, oldest first, without receipts."""
+
+    def __init__(self, keys: Keyspace, spec: Spec, group: str) -> None:
+        self._keys = keys
+        self._spec = spec
+        self._group = group
+        self._after = b"0-0"
+
+    async def open(self) -> None:
+        await self.receive(0, 0)
+
+    async def receive(self, max_messages: int, max_bytes: int) -> Sequence[Message]:
+        args = (self._group, self._after, min(max_messages, PAGE.messages), min(max_bytes, PAGE.bytes))
+        reply = await self._keys.run(scripts.PEEK, self._spec.topic, (), args)
+        if reply is None:
+            raise NotFoundError(f"{self._keys.client.name} has no {self._spec}. Check both names and key_prefix.")
+        self._after, page = reply
+        return entries.unpack(page, self._spec.format)
