@@ -1,24 +1,32 @@
 """History and replay for any bus."""
 
-from collections.abc import Iterable, Mapping
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import datetime
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, Unpack
+from typing import TYPE_CHECKING, Any, Generic, Literal, Unpack, overload
 
 from msgspec.structs import astuple, replace
 
-from ..base import Mode, PubSub, check_replay
-from ..callback import Callback
-from ..delivery.bus import Bus, clear_quietly
-from ..delivery.runtime import ErrorHook, Runtime
-from ..errors import ConfigurationError
+from ..base import Mode, PubSub, check_events, check_history, check_replay, check_trim
+from ..bus import Bus, quietly
+from ..callback import Callback, logger
+from ..engine.posting import Post
+from ..errors import ConfigurationError, PubSubError
 from ..event import Event, LoggedEvent
-from ..options import ReplayOptions, SubscribeOptions, check_count, check_seconds, check_type
-from ..replay.cache import ServerCache
+from ..formats import EVENT, Codec, resolve
+from ..leases import InMemoryLeases, LeaseProvider
+from ..options import ReplayOptions, SubscribeOptions, check_callable, check_name, check_seconds, check_type
+from ..replay.cache import ServerCache, TrimmableCache
 from ..replay.feed import flush_feeds
-from ..replay.hosts import BuiltInHost, CustomHost
-from ..replay.store import Store
-from ..replay.watch import Watches
+from ..replay.homes import BusHome, CustomHome
+from ..replay.log import CachedLogs
+from ..replay.watch import TopicWatches
+from ..replay.writer import CacheWriter
 from ..reports import DeadLetter, Health
+from ..runtime.failures import concerning
+from ..runtime.tasks import ErrorHook, Runtime
+from ..transport import Stored
 
 if TYPE_CHECKING:
     from typing_extensions import TypeVar
@@ -30,15 +38,21 @@ else:
     Inner = TypeVar("Inner", bound=PubSub, covariant=True)
 
 Wrapped = TypeVar("Wrapped", bound=PubSub)
+WrappedBus = TypeVar("WrappedBus", bound=Bus)
 
-_EXTRAS = frozenset({"serve", "health", "dead_letters", "redrive", "discard", "push_app", "destroy"})
+_BUS_MEMBERS = frozenset(name for name in vars(Bus) if not name.startswith("_"))
+_BACKEND_MEMBERS = frozenset({"push_app", "destroy", "fire_timers"})
 
 
 class CachingPubSub(PubSub, Generic[Inner]):
     """Numbers and stores each event in `cache`, then publishes it on `inner`. Closing it closes both.
 
+    Over a `Bus` it is a `Bus`. A topic for which `should_cache(topic)` is false works as it does on `inner`.
     `publish_timeout` bounds the storing. `on_error` is for a custom `inner`: a built-in's own hook gets every report.
     """
+
+    def __new__(cls, inner: object = None, *arguments: Any, **options: Any) -> "CachingPubSub[Inner]":
+        return super().__new__(CachingBus if cls is CachingPubSub and isinstance(inner, Bus) else cls)
 
     def __init__(
         self,
@@ -48,23 +62,18 @@ class CachingPubSub(PubSub, Generic[Inner]):
         key_prefix: str = "pubsub:",
         publish_timeout: float = 60.0,
         on_error: ErrorHook | None = None,
+        should_cache: Callable[[str], object] | None = None,
     ) -> None:
-        check_type("inner", inner, PubSub)
-        if isinstance(cache, type) or not isinstance(cache, ServerCache):
-            raise ConfigurationError(
-                "cache must be a ServerCache, such as InMemoryServerCache() or RedisServerCache(url)."
-            )
-        check_type("key_prefix", key_prefix, str)
-        if isinstance(inner, CachingPubSub):
-            raise ConfigurationError("This bus has a cache already. Wrap its `inner` instead.")
-        if isinstance(inner, Bus) and on_error is not None:
-            raise ConfigurationError(f"Give on_error to {type(inner).__name__}, whose hook gets replay's reports too.")
+        _check(inner, cache, key_prefix, on_error, should_cache)
         self._inner = inner
+        self._should_cache = should_cache
+        self._leases = _choose_leases(inner, cache)
         self._runtime = inner._runtime if isinstance(inner, Bus) else Runtime("custom", on_error)
-        self._store = store = Store(self._runtime, cache, key_prefix, publish_timeout, self._grew)
-        self._host = BuiltInHost(inner, store) if isinstance(inner, Bus) else CustomHost(inner, store, on_error)
-        self._engine = self._host.engine
-        self._watches = Watches(self._engine.runtime, inner, store)
+        self._logs = CachedLogs(self._runtime, cache, key_prefix)
+        self._writer = writer = CacheWriter(self._runtime, cache, key_prefix, publish_timeout, self._grew)
+        self._home = BusHome(inner, writer) if isinstance(inner, Bus) else CustomHome(inner, writer, on_error)
+        self._engine = self._home.engine
+        self._watches = TopicWatches(self._engine.runtime, inner, self._logs)
 
     @property
     def inner(self) -> Inner:
@@ -83,28 +92,25 @@ class CachingPubSub(PubSub, Generic[Inner]):
     def supports_offsets(self) -> bool:
         return True
 
-    async def publish(self, topic: str, event: Event | Mapping[str, Any], *, local_only: bool = False) -> Event:
+    @property
+    def redelivers_unacked(self) -> bool:
+        return self._inner.redelivers_unacked
+
+    async def publish(
+        self, topic: str, event: Event | Mapping[str, Any], *, local_only: bool = False, **options: Any
+    ) -> Event:
         """Store an event, forward it, and return it with its index.
 
         If storing fails nothing is forwarded. If forwarding fails or is cancelled, the event stays in the history.
         """
-        check_type("topic", topic, str)
-        self._runtime.enter()
-        event = Event.create(event)
-        if event.index is not None:
-            event = replace(event, index=None)
-        if local_only:
-            if watch := self._watches.by_topic.get(topic):
-                await watch.put_unstored(event)
-            await self._inner.publish(topic, event, local_only=True)
-            return event
-        if self._runtime.telemetry is not None:
-            from ..delivery.telemetry import with_current_trace  # OpenTelemetry is slow to import
+        [sent] = await self._publish(topic, [event], {"local_only": True, **options} if local_only else options)
+        return sent
 
-            event = with_current_trace(event)
-        event = replace(event, index=await self._store.append(topic, event))
-        await self._inner.publish(topic, LoggedEvent(*astuple(event)))
-        return event
+    async def publish_many(
+        self, topic: str, events: Iterable[Event | Mapping[str, Any]], **options: Any
+    ) -> list[Event]:
+        check_events(events)
+        return await self._publish(topic, events, options)
 
     async def subscribe(self, topic: str, callback: Callback, **options: Unpack[SubscribeOptions]) -> None:
         self._runtime.enter()
@@ -115,7 +121,15 @@ class CachingPubSub(PubSub, Generic[Inner]):
     ) -> None:
         """Deliver the history from that index, then live events: no gap, no duplicate, in index order."""
         check_replay(offset, options)
-        await self._engine.subscribe(topic, callback, options, partial(self._watches.attach, offset=offset), offset)
+        with concerning(topic):
+            if self._stores(topic):
+                attach = partial(self._watches.attach, offset=offset, batch=options.get("batch"))
+                await self._engine.subscribe(topic, callback, options, attach, offset)
+            elif self._inner.supports_offsets:
+                await self._inner.subscribe_from_offset(topic, offset, callback, **options)
+            else:
+                logger.warning("should_cache leaves topic %r out, so only its live events arrive.", topic)
+                await self._inner.subscribe(topic, callback, **options)
 
     async def unsubscribe(self, topic: str, callback: Callback) -> None:
         await self._engine.unsubscribe(topic, callback)
@@ -124,33 +138,51 @@ class CachingPubSub(PubSub, Generic[Inner]):
     async def flush(self) -> None:
         if self._runtime.closed:
             return
-        await self._host.flush_all()  # after which every live event that had arrived has woken its feeds
+        await self._home.flush_all()  # after which every live event that had arrived has woken its feeds
         if feeds := self._watches.feeds():
             await flush_feeds(feeds, self._engine.flush)
 
-    async def get_history(self, topic: str, offset: int = 0) -> list[Event]:
-        """Return the events that are still stored, from that index on."""
-        check_type("topic", topic, str)
-        check_count("offset", offset, least=0)
-        self._runtime.enter()
-        return await self._store.history(topic, offset)
+    async def get_history(self, topic: str, offset: int = 0, limit: int | None = None) -> list[Event]:
+        """Return up to `limit` of the events that are still stored, from that index on."""
+        with concerning(topic):
+            check_history(topic, offset, limit)
+            if self._stores(topic):
+                return await self._logs.events(topic, offset, limit)
+            if limit is None or "limit" not in inspect.signature(self._inner.get_history).parameters:
+                return (await self._inner.get_history(topic, offset))[:limit]
+            return await self._inner.get_history(topic, offset, limit=limit)
 
     async def init(self, topic: str, group: str | None = None) -> None:
         await self._inner.init(topic, group)
 
     async def clear_topic(self, topic: str) -> None:
         """Drop the history and its counter, then clear the inner bus's topic. Failures are logged, never raised."""
-        await clear_quietly(self._runtime, topic, self._clear)
+        await quietly(self._runtime, topic, "cleared", partial(self._clear, topic))
+
+    async def trim_topic(self, topic: str, run_id: str, *, keep: Callable[[Event], object] | None = None) -> None:
+        """Drop a run's events from the history and from the inner bus. Failures are logged, never raised."""
+        if not isinstance(self._logs.cache, TrimmableCache):
+            raise ConfigurationError(
+                f"{type(self._logs.cache).__name__} cannot drop single events. Give it the method "
+                "remove(key, epoch, indices), or use clear_topic."
+            )
+        await quietly(self._runtime, topic, "trimmed", partial(self._trim, topic, run_id, keep))
 
     async def aclose(self, timeout: float | None = None) -> None:
         """Let running callbacks finish, which may still publish; then close the inner bus and the cache."""
         check_seconds("timeout", timeout, zero=True, optional=True)
-        await self._host.aclose(timeout)
+        await self._home.aclose(timeout)
 
     if TYPE_CHECKING:
+        # A type checker takes the constructor at its word, so it is told here what a wrapped `Bus` adds.
 
         async def serve(self: "CachingPubSub[Bus]") -> None: ...
         def health(self: "CachingPubSub[Bus]") -> Health: ...
+        async def pause(self: "CachingPubSub[Bus]", topic: str | None = None) -> None: ...
+        async def resume(self: "CachingPubSub[Bus]", topic: str | None = None) -> None: ...
+        async def seek(
+            self: "CachingPubSub[Bus]", topic: str, group: str, to: datetime | Literal["earliest", "latest"]
+        ) -> None: ...
         async def dead_letters(
             self: "CachingPubSub[Bus]", topic: str, group: str, limit: int = 100
         ) -> list[DeadLetter]: ...
@@ -165,9 +197,52 @@ class CachingPubSub(PubSub, Generic[Inner]):
 
         def __getattr__(self, name: str) -> Any:
             """Have exactly the extras that the inner bus has."""
-            if name not in _EXTRAS:
+            if name not in _BUS_MEMBERS and name not in _BACKEND_MEMBERS:
                 raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
             return getattr(self._inner, name)
+
+    def _stores(self, topic: str) -> bool:
+        """Begin a call that concerns a topic, and return whether it has a history here."""
+        check_name("topic", topic)
+        self._runtime.enter()
+        return self._should_cache is None or bool(self._should_cache(topic))
+
+    async def _publish(
+        self, topic: str, sources: Iterable[Event | Mapping[str, Any]], options: dict[str, Any]
+    ) -> list[Event]:
+        """Publish through the inner bus's public methods, which are passed only the keywords that were given."""
+        with concerning(topic):
+            _check_keywords(self._inner, options)
+            codec = resolve(options.get("format", "event"))
+            events = [_unnumbered(codec.prepare(source, options.get("attributes"))) for source in sources]
+            if not self._stores(topic):
+                return await self._inner.publish_many(topic, events, **options)
+            if options.get("local_only"):
+                if not isinstance(self._inner, Bus) and (watch := self._watches.by_topic.get(topic)):
+                    watch.put_local(events)
+                await self._inner.publish_many(topic, events, **options)
+                return events
+            _check_storable(topic, codec, options.get("delay") is not None or options.get("at") is not None)
+            if self._runtime.telemetry is not None:
+                from ..runtime.telemetry import with_current_trace  # OpenTelemetry is slow to import
+
+                events = list(map(with_current_trace, events))
+            events = await self._store(topic, events)
+            for sent, event in enumerate(events):
+                try:
+                    await self._inner.publish(topic, LoggedEvent(*astuple(event)), **options)
+                except PubSubError as error:
+                    error.unsent = events[sent:]
+                    raise
+            return events
+
+    async def _store(self, topic: str, events: Sequence[Event]) -> list[Event]:
+        try:
+            return await self._writer.store(topic, events)
+        except PubSubError as error:
+            if error.unsent:
+                error.unsent = list(events)  # none is forwarded, and publishing again stores none twice
+            raise
 
     def _grew(self, topic: str, end: int) -> None:
         if watch := self._watches.by_topic.get(topic):
@@ -175,22 +250,136 @@ class CachingPubSub(PubSub, Generic[Inner]):
 
     async def _clear(self, topic: str) -> None:
         try:
-            if watch := self._watches.by_topic.get(topic):
-                await watch.catch_up()  # a run's last event is often published just before
-            await self._store.clear(topic)
+            await self._watches.catch_up(topic)  # a run's last event is often published just before
+            await self._logs.clear(topic)
             if watch := self._watches.by_topic.get(topic):
                 watch.wake()
         finally:
-            await self._inner.clear_topic(topic)
+            await self._home.clear(topic)
+
+    async def _trim(self, topic: str, run_id: str, keep: Callable[[Event], object] | None) -> None:
+        check_trim(run_id, keep)
+        try:
+            await self._watches.catch_up(topic)
+            await self._logs.trim(topic, run_id, keep)
+        finally:
+            await self._inner.trim_topic(topic, run_id, keep=keep)
+
+    def _lease_provider(self) -> LeaseProvider:
+        if self._leases is None:
+            raise ConfigurationError(
+                f"Neither {type(self._inner).__name__} nor {type(self._logs.cache).__name__} has leases. "
+                "Use a RedisServerCache, or give the cache the five methods of LeaseProvider."
+            )
+        self._runtime.enter()
+        return self._leases
 
 
+class CachingBus(CachingPubSub[Inner], Bus):
+    """The wrapper over a `Bus`: a second face on the same engine."""
+
+    _inner: Any
+
+    def __init__(self, inner: Bus, cache: ServerCache, **options: Any) -> None:
+        CachingPubSub.__init__(self, inner, cache, **options)  # type: ignore[arg-type]
+        self._transport, self._publisher = inner._transport, inner._publisher
+
+    # Both go through `_send`.
+    publish = Bus.publish  # type: ignore[assignment]
+    publish_many = Bus.publish_many  # type: ignore[assignment]
+
+    def health(self) -> Health:
+        return self._engine.health(self._writer.trouble or self._publisher.trouble)
+
+    async def _send(self, post: Post, events: Sequence[Event]) -> Sequence[Stored | None] | None:
+        inner: Bus = self._inner
+        if post.local_only or not self._stores(post.topic):
+            return await inner._send(post, events)
+        _check_storable(post.topic, post.codec, post.due is not None)
+        numbered = await self._store(post.topic, events)
+        await inner._send(post, numbered)
+        return [Stored(event.index) for event in numbered]
+
+
+def _check(inner: object, cache: object, key_prefix: object, on_error: object, should_cache: object) -> None:
+    check_type("inner", inner, PubSub)
+    if isinstance(cache, type) or not isinstance(cache, ServerCache):
+        raise ConfigurationError("cache must be a ServerCache, such as InMemoryServerCache() or RedisServerCache(url).")
+    check_type("key_prefix", key_prefix, str)
+    check_callable("should_cache", should_cache)
+    if inspect.iscoroutinefunction(should_cache):
+        raise ConfigurationError("should_cache must be a plain function, not an async one.")
+    if isinstance(inner, CachingPubSub):
+        raise ConfigurationError("This bus has a cache already. Wrap its `inner` instead.")
+    if isinstance(inner, Bus) and on_error is not None:
+        raise ConfigurationError(f"Give on_error to {type(inner).__name__}, whose hook gets replay's reports too.")
+
+
+def _choose_leases(inner: PubSub, cache: ServerCache) -> LeaseProvider | None:
+    """The bus's own come first, unless they hold only within it: others may share the cache."""
+    if isinstance(inner, Bus):
+        own = inner._leases
+    else:
+        own = None if type(inner).acquire_lease is PubSub.acquire_lease else inner
+    return cache if isinstance(cache, LeaseProvider) and (own is None or isinstance(own, InMemoryLeases)) else own
+
+
+def _check_storable(topic: str, codec: Codec, delayed: bool) -> None:
+    if delayed or codec is not EVENT:
+        limit = (
+            "numbers each event as it is published, so it takes no delay" if delayed else "holds only format='event'"
+        )
+        raise ConfigurationError(
+            f"The history of topic {topic!r} {limit}. Leave the topic out with with_caching(..., should_cache=)."
+        )
+
+
+def _check_keywords(inner: PubSub, options: Mapping[str, Any]) -> None:
+    if options:
+        try:
+            inspect.signature(inner.publish).bind("topic", "event", **options)
+        except TypeError as error:
+            raise ConfigurationError(f"{type(inner).__name__}.publish {error}. Drop it, or add it there.") from None
+
+
+def _unnumbered(event: Event) -> Event:
+    return event if event.index is None else replace(event, index=None)
+
+
+@overload
+def with_caching(
+    inner: WrappedBus,
+    cache: ServerCache,
+    *,
+    key_prefix: str = ...,
+    publish_timeout: float = ...,
+    should_cache: Callable[[str], object] | None = ...,
+) -> CachingBus[WrappedBus]: ...
+@overload
 def with_caching(
     inner: Wrapped,
+    cache: ServerCache,
+    *,
+    key_prefix: str = ...,
+    publish_timeout: float = ...,
+    on_error: ErrorHook | None = ...,
+    should_cache: Callable[[str], object] | None = ...,
+) -> CachingPubSub[Wrapped]: ...
+def with_caching(
+    inner: PubSub,
     cache: ServerCache,
     *,
     key_prefix: str = "pubsub:",
     publish_timeout: float = 60.0,
     on_error: ErrorHook | None = None,
-) -> CachingPubSub[Wrapped]:
+    should_cache: Callable[[str], object] | None = None,
+) -> CachingPubSub[PubSub]:
     """Return `inner` with history and replay. See `CachingPubSub`."""
-    return CachingPubSub(inner, cache, key_prefix=key_prefix, publish_timeout=publish_timeout, on_error=on_error)
+    return CachingPubSub(
+        inner,
+        cache,
+        key_prefix=key_prefix,
+        publish_timeout=publish_timeout,
+        on_error=on_error,
+        should_cache=should_cache,
+    )

@@ -46,7 +46,9 @@ class ServerCache(Protocol):
 class DeduplicatingCache(Protocol):
     """A cache that knows a repeat, whichever process publishes it. Without it, each process knows only its own."""
 
-    async def append_once(self, key: str, entries: Sequence[bytes], marks: Sequence[bytes], token: str) -> Sequence[int]:
+    async def append_once(
+        self, key: str, entries: Sequence[bytes], marks: Sequence[bytes], token: str
+    ) -> Sequence[int]:
         """Like `append`, and return each entry's index.
 
         An entry with the mark of a recent one that is still stored, or of an earlier one in this call, is not stored,

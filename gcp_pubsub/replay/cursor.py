@@ -13,7 +13,10 @@ class Step(NamedTuple):
 
 
 class Cursor:
-    """Yields each index from `offset` on exactly once and in order, as an entry or as lost; from 0 after a clear."""
+    """Yields each index from `offset` on exactly once and in order, as an entry or as lost, but for holes.
+
+    After a clear it starts again from 0.
+    """
 
     def __init__(self, offset: int) -> None:
         self.position = offset
@@ -47,7 +50,8 @@ class Cursor:
         self.position = max(self.position, page.start)
         entries, size = [], 0
         for entry in page.entries:
-            entries.append((self.position, entry))
+            if entry:
+                entries.append((self.position, entry))
             self.position += 1
             size += len(entry)
             if size >= PAGE_BYTES:

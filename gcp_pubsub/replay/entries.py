@@ -18,10 +18,10 @@ def pack(body: bytes, attributes: Mapping[str, str]) -> bytes:
     return b"".join((memoryview(body)[:-1], _ATTRIBUTES, msgspec.json.encode(dict(attributes)), b"}"))
 
 
-def unpack(entry: bytes, epoch: str, index: int) -> Message:
+def unpack(entry: bytes, index: int) -> Message:
     attributes = {}
     if entry.endswith(b'"}}') and (at := entry.rfind(_ATTRIBUTES)) > 0:
         with suppress(ValueError, msgspec.DecodeError):  # the key was inside the event's data
             attributes = _decode_attributes(entry[at + len(_ATTRIBUTES) : -1])
             entry = entry[:at] + b"}"
-    return Message(entry, attributes=attributes, index=index, serial=(epoch, index))
+    return Message(entry, attributes=attributes, index=index)

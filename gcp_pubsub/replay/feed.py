@@ -1,24 +1,28 @@
 """A subscription that reads a log."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable
+import math
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Protocol
 
-from msgspec.structs import replace
-
-from ..delivery.runtime import Runtime, Signal, as_pubsub_error, backoff
-from ..delivery.seam import NO_EVENT, Delivery, Feed, Inbox
-from ..errors import GapError, InvalidEventError, PubSubError, UnavailableError
-from ..event import Event
+from ..errors import GapError, PubSubError, UnavailableError
+from ..options import BatchOptions
+from ..runtime.failures import about, guarded
+from ..runtime.quota import Quota
+from ..runtime.tasks import Runtime
+from ..runtime.waiting import Signal, backoff
 from ..stream import QUEUE_EVENTS
+from ..transport import Feed, Inbox, Message, Spec, Terms, Window
 from .cache import PAGE_BYTES, PAGE_EVENTS, Page
 from .cursor import Cursor
+from .entries import unpack
 
 WINDOW = 2 * PAGE_EVENTS
 """A page is read while the subscriber holds fewer events than this."""
 
 
-class Source(Protocol):
+class WatchedLog(Protocol):
     """A topic's log, and word of its growth."""
 
     async def join(self, feed: "ReplayFeed") -> None:
@@ -34,16 +38,21 @@ class Source(Protocol):
 class ReplayFeed(Feed):
     """Puts a log's events in index order, as fast as the subscriber takes them. Retries stay in process."""
 
-    durable = True
-    max_bytes = 4 * PAGE_BYTES
+    inbox: Inbox
+    """Set by `start`."""
 
-    def __init__(self, runtime: Runtime, inbox: Inbox, source: Source, offset: int) -> None:
-        batch = inbox.settings.batch
-        self.max_messages = min(WINDOW + (batch.max_buffer_size if batch else 0), QUEUE_EVENTS // 2)
+    def __init__(self, runtime: Runtime, spec: Spec, log: WatchedLog, offset: int, batch: BatchOptions | None) -> None:
+        buffered = batch.max_buffer_size if isinstance(batch, BatchOptions) else 0
+        self._hold(min(WINDOW + buffered, QUEUE_EVENTS // 2))
         self.cursor = Cursor(offset)
-        self.inbox = inbox
         self._runtime = runtime
-        self._source = source
+        self._topic = spec.topic
+        self._log = log
+        self._horizon = math.inf
+        """How far the log is thought to reach."""
+        self._unstored: deque[tuple[float, Message]] = deque()
+        """Events that are not in the log, each with the index that it comes before."""
+        self._quota = Quota(spec, lambda error: runtime.report(about(error, spec.topic)))
         self._announced = 0
         self._wakes = 0
         self._served = 0
@@ -54,8 +63,9 @@ class ReplayFeed(Feed):
         self._progress = Signal()
         self._task: asyncio.Task[None] | None = None
 
-    async def start(self) -> None:
-        await self._source.join(self)
+    async def start(self, inbox: Inbox) -> None:
+        self.inbox = inbox
+        await self._log.join(self)
         await self._put_page()  # fixes the epoch that the offset refers to
         if self.cursor.behind:
             self.wake()
@@ -68,11 +78,21 @@ class ReplayFeed(Feed):
         self._progress.notify()
 
     async def close(self) -> None:
-        await self._source.leave(self)
+        await self._log.leave(self)
+
+    def defer(self, message: Message) -> bool:
+        """Put an event that is not in the log, behind those that were stored before it."""
+        if not self._unstored and self.cursor.position >= self._horizon:
+            self.inbox.put((message,))
+        elif self._quota.admits():
+            self._quota.add(len(message.body))
+            self._unstored.append((self._horizon, message))
+        return True
 
     def wake(self, end: int = 0) -> None:
         """Look at the log, which is said to have reached `end`."""
         self._announced = max(self._announced, end)
+        self._horizon = max(self._horizon, end)
         self._wakes += 1
         self._woken.notify()
 
@@ -82,7 +102,7 @@ class ReplayFeed(Feed):
 
     async def _reach(self, wakes: int) -> None:
         if self._owes(wakes):
-            await self._progress.until(lambda: not (self._owes(wakes) and self.inbox.vacancy))
+            await self._progress.until(lambda: not (self._owes(wakes) and self.inbox.vacancy.messages))
 
     def _owes(self, wakes: int) -> bool:
         return self._served < wakes and self._task is not None and not self._failing
@@ -92,14 +112,14 @@ class ReplayFeed(Feed):
         while True:
             await self._woken.until(lambda: self._served < self._wakes)
             try:
-                await self._serve()
-            except Exception as error:
+                await guarded(self._serve(), f"Reading the history of topic {self._topic!r}")
+            except PubSubError as error:
                 self._failing = True
                 self._progress.notify()
-                if isinstance(error, PubSubError) and not isinstance(error, UnavailableError):
+                if type(error) is not PubSubError and not isinstance(error, UnavailableError):
                     self.inbox.end(error)
                     return
-                self.inbox.trouble(as_pubsub_error(error, f"Reading the history of topic {self.inbox.topic!r}"))
+                self.inbox.trouble(error)
                 await asyncio.sleep(next(pauses))
             else:
                 pauses = backoff()
@@ -119,40 +139,56 @@ class ReplayFeed(Feed):
     async def _put_page(self) -> None:
         await self._room()
         announced, self._announced = self._announced, 0
-        page = await self._source.read(self.cursor.position)
+        page = await self._log.read(self.cursor.position)
         if self._failing:
             self._failing = False
             self.inbox.trouble(None)
         lost, entries = self.cursor.advance(page, announced)
         if lost:
-            await self._report(lost)
-        deliveries: list[Delivery] = []
-        for index, entry in entries:
-            try:
-                deliveries.append(Delivery(event_at(index, entry), len(entry)))
-            except InvalidEventError as error:
-                self.inbox.put_invalid(Delivery(NO_EVENT, len(entry), raw=entry), error)
-        self.inbox.put(deliveries)
+            await self._report(lost, entries[0][0] if entries else self.cursor.position)
+        self._set_horizon(max(page.end, self._announced))
+        self.inbox.put(self._with_unstored(entries))
         self._pages += 1
 
+    def _set_horizon(self, end: int) -> None:
+        """An unstored event must not wait for indices that were only claimed, or that a clear has taken."""
+        self._horizon = end
+        if self._unstored and self._unstored[-1][0] > end:
+            self._unstored = deque((min(before, end), message) for before, message in self._unstored)
+
+    def _with_unstored(self, entries: Sequence[tuple[int, bytes]]) -> list[Message]:
+        messages: list[Message] = []
+        for index, entry in (*entries, (self.cursor.position, b"")):
+            while self._unstored and self._unstored[0][0] <= index:
+                messages.append(self._unstored.popleft()[1])
+                self._quota.remove(len(messages[-1].body))
+            if entry:
+                messages.append(unpack(entry, index))
+        return messages
+
+    def _hold(self, messages: int) -> None:
+        self._window = messages
+        self.terms = Terms(window=Window(messages, 4 * PAGE_BYTES), repeats=False)
+
     async def _room(self) -> None:
-        if not self.inbox.vacancy:
+        if not self.inbox.vacancy.messages:
             self._progress.notify()
             await self.inbox.room()
 
-    async def _report(self, lost: range) -> None:
+    async def _report(self, lost: range, resume_at: int) -> None:
         # A gap ends a stream at once, so the events before it go first: a window of one has room only when empty.
-        window, self.max_messages = self.max_messages, 1
+        window = self._window
+        self._hold(1)
         try:
             await self._room()
         finally:
-            self.max_messages = window
-        self.inbox.gap(
-            GapError(
-                f"Events {lost[0]} to {lost[-1]} of topic {self.inbox.topic!r} are gone from its history: trimmed, "
-                "expired or cleared. Keep history for longer, or resume from a later offset."
-            )
+            self._hold(window)
+        error = GapError(
+            f"Events {lost[0]} to {lost[-1]} of topic {self._topic!r} are gone from its history: trimmed, "
+            "expired or cleared. Keep history for longer, or resume from a later offset."
         )
+        error.offset = resume_at
+        self.inbox.gap(error)
 
 
 async def flush_feeds(feeds: Iterable[ReplayFeed], flush: Callable[[], Awaitable[None]]) -> None:
@@ -164,11 +200,6 @@ async def flush_feeds(feeds: Iterable[ReplayFeed], flush: Callable[[], Awaitable
         pages = {feed: feed._pages for feed, wakes in goals.items() if feed._owes(wakes)}
         await flush()
         # A feed whose window stayed full waits for something that `flush` does not, such as a stream's reader.
-        goals = {feed: goals[feed] for feed in pages if feed._pages > pages[feed] or feed.inbox.vacancy}
+        goals = {feed: goals[feed] for feed in pages if feed._pages > pages[feed] or feed.inbox.vacancy.messages}
         if not goals:
             return
-
-
-def event_at(index: int, entry: bytes) -> Event:
-    """Read a log's entry, or raise `InvalidEventError`."""
-    return replace(Event.from_json(entry), index=index)

@@ -2,20 +2,28 @@
 
 import asyncio
 from collections import OrderedDict
+from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 
+import msgspec
 from msgspec.structs import replace
 
+from .. import codec
 from ..base import PubSub
+from ..bus import Bus
 from ..callback import Callback, adapt_callback, logger
-from ..delivery.bus import Bus
-from ..delivery.runtime import Runtime
-from ..delivery.seam import Delivery, Feed, Inbox
+from ..engine.held import calling
 from ..errors import ClosedError, InvalidEventError
 from ..event import Event
+from ..formats import EVENT
+from ..options import BatchOptions
+from ..runtime.flights import Flights
+from ..runtime.tasks import Runtime
+from ..transport import Feed, Spec
 from .cache import PAGE_EVENTS, Page
 from .feed import ReplayFeed
-from .store import Store
+from .log import CachedLogs
 
 POLL_INTERVAL = 1.0
 """The seconds between two rounds of polls."""
@@ -26,31 +34,32 @@ POLL_SPACING = 0.01
 LOOK_BACK = 16 * PAGE_EVENTS
 """How many of the events stored before a watch began may yet arrive live. One append can hold a thousand."""
 
-KNOWN_IDS = 4 * LOOK_BACK
+KNOWN_EVENTS = 4 * LOOK_BACK
 """Where the inner bus drops indices, live events that lag the log by more than this can pass for unstored ones."""
 
 
-class Watch:
+class TopicWatch:
     """One topic's feeds in this process. They share a live subscription, a poll, and reads at the same offset.
 
     A live event is never delivered in place of a stored one: its index may be missing, be the inner bus's own, or date
     from before a clear.
     """
 
-    def __init__(self, watches: "Watches", topic: str) -> None:
+    def __init__(self, watches: "TopicWatches", topic: str) -> None:
         self.feeds: dict[ReplayFeed, None] = {}
         self._watches = watches
         self._topic = topic
-        self._inner, self._runtime, self._store = watches.inner, watches.runtime, watches.store
+        self._inner, self._runtime, self._logs = watches.inner, watches.runtime, watches.logs
         self._listener: Callback = self._hear if isinstance(self._inner, Bus) else adapt_callback(self._hear)
         self._listening = False
         self._subscribing = asyncio.Lock()
-        self._reads: dict[int, asyncio.Task[Page | Exception]] = {}
+        self._reads = Flights(self._runtime.spawn, f"Reading the history of topic {topic!r}", fresh=True)
         self._polled = Page()
         self._scanning = asyncio.Lock()
         self._scanned = Page()
-        """Its `end` is how far the ids of that epoch have been looked through."""
-        self._known_ids: OrderedDict[str, None] = OrderedDict()
+        """Its `end` is how far the entries of that epoch have been looked through."""
+        self._known: OrderedDict[int, int] = OrderedDict()
+        """By fingerprint, the end of the log with that event. It is 0 for one that has been put unstored."""
         self._heard = self._longest = 0
         """The furthest end that live events have claimed for the log, and that it is known to have had."""
         self._warned = False
@@ -58,7 +67,7 @@ class Watch:
     async def join(self, feed: ReplayFeed) -> None:
         async with self._subscribing:
             if not self._listening:
-                self._polled = page = await self._store.read(self._topic, 0, limit=0)
+                self._polled = page = await self._logs.read(self._topic, 0, limit=0)
                 self._scanned = page._replace(end=max(0, page.end - LOOK_BACK))
                 await self._inner.subscribe(self._topic, self._listener)
                 self._listening = True
@@ -72,12 +81,7 @@ class Watch:
                     await self._inner.unsubscribe(self._topic, self._listener)
 
     async def read(self, offset: int) -> Page:
-        if offset not in self._reads:
-            self._reads[offset] = self._runtime.spawn(self._read_once(offset))
-        outcome = await asyncio.shield(self._reads[offset])
-        if isinstance(outcome, Exception):
-            raise outcome
-        return outcome
+        return await self._reads.join(offset, partial(self._read_once, offset))
 
     def grew(self, end: int) -> None:
         """This bus has appended to the log."""
@@ -95,7 +99,7 @@ class Watch:
     async def poll(self) -> None:
         """Find what no live event announced: a clear, or the last event of a publisher that died."""
         try:
-            page = await self._store.read(self._topic, 0, limit=0)
+            page = await self._logs.read(self._topic, 0, limit=0)
         except Exception:
             self.wake()  # each feed meets the failure itself, and reports it
             return
@@ -106,24 +110,23 @@ class Watch:
             self._runtime.spawn(self._listen_again())
         self._polled = page
 
-    async def put_unstored(self, event: Event) -> None:
-        """Deliver an event that is not in the log, behind those stored before it."""
-        payload = event.to_json()
-        self._know(event.id)  # a local_only event is heard next
-        await self.catch_up()
-        for feed in self.feeds:
-            feed.inbox.put((Delivery(Event.from_json(payload), len(payload)),))
+    def put_local(self, events: Iterable[Event]) -> None:
+        """Deliver `local_only` events ahead of a custom backend, whose copies are then passed over."""
+        for event in events:
+            self._put_unstored(event)
+            self._know(event, 0)
 
-    async def _read_once(self, offset: int) -> Page | Exception:
-        del self._reads[offset]  # whoever asks from now on needs a later look
+    def _put_unstored(self, event: Event) -> None:
+        message = EVENT.encode(replace(event, index=None))
+        for feed in self.feeds:
+            feed.defer(message)
+
+    async def _read_once(self, offset: int) -> Page:
         heard = self._heard
-        try:
-            page = await self._store.read(self._topic, offset)
-        except Exception as error:  # the feeds' to report, not the runtime's
-            return error
+        page = await self._logs.read(self._topic, offset)
         indices_arrive = self._heard or (isinstance(self._inner, Bus) and not self._inner.supports_offsets)
         if not indices_arrive and offset + PAGE_EVENTS > page.end - LOOK_BACK:
-            self._know_entries(page)  # their live copies may come once the log is cleared or trimmed
+            self._know_entries(page, offset)  # their live copies may come once the log is cleared or trimmed
         self._longest = max(self._longest, page.end)
         if heard > self._longest and not self._warned:
             # No `GapError`, which would end a stream: the event may be a straggler from before the stream was opened.
@@ -145,60 +148,72 @@ class Watch:
                     await self._inner.subscribe(self._topic, self._listener)
 
     async def _hear(self, event: Event) -> None:
+        if isinstance(self._inner, Bus) and (held := calling.get()) is not None and held.local:
+            return  # the engine has handed it to the feeds
         if event.index is not None and not self._inner.supports_offsets:
             self._heard = max(self._heard, event.index + 1)
             self.wake(event.index + 1)
-        elif await self._in_log(event.id):
-            self.wake()
+        elif (end := await self._find(_fingerprint(event))) is not None:
+            self.wake(end)
         else:  # from a publisher without the wrapper
-            await self.put_unstored(replace(event, index=None))
+            self._put_unstored(event)
 
-    async def _in_log(self, event_id: str) -> bool:
+    async def _find(self, fingerprint: int) -> int | None:
         """Tell a stored event whose index the inner bus dropped or replaced from one that was never stored."""
         async with self._scanning:  # a custom backend may call `_hear` for several events at once
-            while event_id not in self._known_ids:
-                page = await self._store.read(self._topic, self._scanned.end)
+            while fingerprint not in self._known:
+                offset = self._scanned.end
+                page = await self._logs.read(self._topic, offset)
                 if page.epoch != self._scanned.epoch:
                     self._scanned = Page(page.epoch)
                     continue
                 if not page.entries:
                     await self.catch_up()  # a read that began before a clear may still bring it
-                    return event_id in self._known_ids
-                self._scanned = Page(page.epoch, end=max(self._scanned.end, page.start) + len(page.entries))
-                self._know_entries(page)
-        return True
+                    break
+                self._scanned = Page(page.epoch, end=max(offset, page.start) + len(page.entries))
+                self._know_entries(page, offset)
+        return self._known.get(fingerprint)
 
-    def _know_entries(self, page: Page) -> None:
-        for entry in page.entries:
+    def _know_entries(self, page: Page, offset: int) -> None:
+        for end, entry in enumerate(page.entries, max(offset, page.start) + 1):
             with suppress(InvalidEventError):
-                self._know(Event.from_json(entry).id)
+                self._know(Event.from_json(entry), end)
 
-    def _know(self, event_id: str) -> None:
-        self._known_ids[event_id] = None
-        if len(self._known_ids) > KNOWN_IDS:
-            self._known_ids.popitem(last=False)
+    def _know(self, event: Event, end: int) -> None:
+        self._known[_fingerprint(event)] = end
+        if len(self._known) > KNOWN_EVENTS:
+            self._known.popitem(last=False)
 
 
-class Watches:
+def _fingerprint(event: Event) -> int:
+    """Sum up an event's id and content in a way that holds after any backend, which may reorder its keys."""
+    plain = codec.decode(codec.dump((event.id, event.type, event.run_id, event.data)))
+    return hash(msgspec.json.encode(plain, order="sorted"))
+
+
+class TopicWatches:
     """The topics that have replay subscriptions on one bus."""
 
-    def __init__(self, runtime: Runtime, inner: PubSub, store: Store) -> None:
+    def __init__(self, runtime: Runtime, inner: PubSub, logs: CachedLogs) -> None:
         self.runtime = runtime
         self.inner = inner
-        self.store = store
-        self.by_topic: dict[str, Watch] = {}
+        self.logs = logs
+        self.by_topic: dict[str, TopicWatch] = {}
         self._poller: asyncio.Task[None] | None = None
 
-    def attach(self, inbox: Inbox, offset: int) -> Feed:
-        if inbox.topic not in self.by_topic:
-            self.by_topic[inbox.topic] = Watch(self, inbox.topic)
-        watch = self.by_topic[inbox.topic]
-        feed = ReplayFeed(self.runtime, inbox, watch, offset)
-        feed.takes_local = False  # the watch passes them on, in their place
+    def attach(self, spec: Spec, offset: int, batch: BatchOptions | None) -> Feed:
+        if spec.topic not in self.by_topic:
+            self.by_topic[spec.topic] = TopicWatch(self, spec.topic)
+        watch = self.by_topic[spec.topic]
+        feed = ReplayFeed(self.runtime, spec, watch, offset, batch)
         watch.feeds[feed] = None
         if self._poller is None:
             self._poller = self.runtime.spawn(self._poll())
         return feed
+
+    async def catch_up(self, topic: str) -> None:
+        if watch := self.by_topic.get(topic):
+            await watch.catch_up()
 
     def forget(self, topic: str) -> None:
         del self.by_topic[topic]
