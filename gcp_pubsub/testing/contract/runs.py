@@ -2,15 +2,13 @@
 
 import asyncio
 
-import pytest
-
 from gcp_pubsub.event import Event
 from gcp_pubsub.options import RetryPolicy
 
 from .listeners import Listener, explode
-from .rig import GROUP, MOMENT, QUICKLY, RUN, TICK, Rig, Subject
+from .rig import GROUP, MOMENT, QUICKLY, TICK, Rig, Subject
 
-_FOLLOWERS = 1200
+_FOLLOWERS = 1100
 """More than the 1,000 events that a built-in backend takes at once."""
 
 
@@ -59,19 +57,18 @@ class Runs(Subject):
         await rig.calls(5, *members)
         assert _in_order_of_calls(*members) == [1, 1, 1, 2, 3]
 
-    @pytest.mark.parametrize("trouble", ["hanging", "failing"])
-    async def test_a_stuck_run_with_a_long_queue_holds_up_no_other(self, rig: Rig, trouble: str) -> None:
+    async def test_runs_that_hang_or_fail_with_long_queues_hold_up_no_other(self, rig: Rig) -> None:
         rig.needs("stuck_runs", "groups", "concurrency", "retries")
         go = rig.latch()
 
         async def step(event: Event) -> None:
-            if event.run_id == RUN and trouble == "failing":
+            if event.run_id == "failing":
                 explode(event)
-            elif event.run_id == RUN:
+            elif event.run_id == "hanging":
                 await go.wait()
 
-        worker = await rig.subscribe(Listener(step), group=GROUP, retry=RetryPolicy(None, 5, 5))
-        await asyncio.gather(*(rig.publish(n) for n in range(1 + _FOLLOWERS)))
+        worker = await rig.subscribe(Listener(step), group=GROUP, retry=RetryPolicy(None, 60))
+        await asyncio.gather(*(rig.publish(n, run=run) for run in ("hanging", "failing") for n in range(_FOLLOWERS)))
         healthy = [f"healthy-{n}" for n in range(8)]
         await asyncio.gather(*(rig.publish(run, run=run) for run in healthy))
         await rig.until(lambda: len(worker.finished) >= len(healthy), "the other runs", worker)
