@@ -124,8 +124,9 @@ class Pool:
                 self.close()
 
     def _do_next(self) -> bool:
+        jobs = self._jobs
         try:
-            job = self._jobs.get(timeout=IDLE)
+            job = jobs.get(timeout=IDLE)
         except queue.Empty:
             return not self._claim()
         if job is None:
@@ -135,8 +136,9 @@ class Pool:
             result = job.context.run(_guarded, job.call)
         except BaseException as raised:
             error = raised
-        if self._busy:  # it is empty in a child that this very call has forked
-            self._busy.pop()
+        if jobs is not self._jobs:  # this is a child that the call has forked
+            return False
+        self._busy.pop()
         self._idle.append(None)  # before the loop hears of it, or the next call would start another thread
         job.mailbox.post(_conclude, job, result, error)
         return True

@@ -1,12 +1,13 @@
-"""Tools for tests: the official emulator, and the conformance suite for backends."""
+"""Tools for tests: the official emulator, `settle`, and the conformance suite for backends."""
 
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
+from gcp_pubsub.testing.either import settle
 from gcp_pubsub.testing.emulator import Emulator
 from gcp_pubsub.testing.jar import EmulatorError
 
-__all__ = ["Emulator", "EmulatorError", "PubSubContract"]
+__all__ = ["Emulator", "EmulatorError", "PubSubContract", "settle"]
 
 if TYPE_CHECKING:
     from gcp_pubsub.testing.contract import PubSubContract

@@ -1,4 +1,4 @@
-"""The pytest plugin: the fixtures `pubsub_emulator` and `gcp_bus`.
+"""The pytest plugin: the fixtures `pubsub_emulator`, `gcp_bus` and `gcp_sync_bus`.
 
 pytest loads this in every project that installs the package, so it leaves Google's modules alone until a test asks.
 """
@@ -15,7 +15,7 @@ import pytest
 from gcp_pubsub.testing import Emulator, EmulatorError
 
 if TYPE_CHECKING:
-    from gcp_pubsub import GoogleCloudPubSub
+    from gcp_pubsub import GoogleCloudPubSub, SyncBus
 
 pytest.register_assert_rewrite("gcp_pubsub.testing.contract")
 
@@ -51,6 +51,19 @@ def gcp_bus(request: pytest.FixtureRequest, pubsub_emulator: Emulator) -> "Googl
     return bus
 
 
+@pytest.fixture
+def gcp_sync_bus(pubsub_emulator: Emulator) -> Iterator["SyncBus"]:
+    """A `SyncBus` on the emulator, in a project of its own, closed after the test."""
+    from gcp_pubsub import connect_sync
+
+    with connect_sync(f"gcp://{_new_project()}", emulator_host=pubsub_emulator.host) as bus:
+        yield bus
+
+
+def _new_project() -> str:
+    return f"test-{uuid.uuid4().hex[:20]}"
+
+
 def pytest_configure(config: pytest.Config) -> None:
     """Add the fixtures behind `gcp_bus`: one for each loop that a test can run on, since a bus belongs to one loop."""
     try:
@@ -64,7 +77,7 @@ def pytest_configure(config: pytest.Config) -> None:
         async def bus_on_loop(pubsub_emulator: Emulator) -> AsyncIterator["GoogleCloudPubSub"]:
             from gcp_pubsub import GoogleCloudPubSub
 
-            async with GoogleCloudPubSub(f"test-{uuid.uuid4().hex[:20]}", emulator_host=pubsub_emulator.host) as bus:
+            async with GoogleCloudPubSub(_new_project(), emulator_host=pubsub_emulator.host) as bus:
                 yield bus
 
         return bus_on_loop

@@ -1,0 +1,66 @@
+"""A subscription as a plain iterator."""
+
+import threading
+from functools import partial
+from types import TracebackType
+from typing import Self
+
+from ..errors import ClosedError, ConfigurationError
+from ..event import Event
+from ..stream import EventStream
+from .lease import guarded
+from .session import Session
+
+
+class SyncStream:
+    """What `SyncBus.stream` returns. Moving on or leaving acks the event in hand; an exception nacks it."""
+
+    def __init__(self, stream: EventStream, session: Session) -> None:
+        self._stream = stream
+        self._session = session
+        self._entered = False
+        self._unseen: Event | None = None
+        """An event that came just as the wait for it was interrupted. It must not be acked."""
+
+    def __enter__(self) -> Self:
+        self._session.call(guarded(partial(self._open, threading.get_ident())))
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if not self._session.inherited:
+            self._session.call(partial(self._leave, error))
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Event:
+        if not self._entered:
+            raise ConfigurationError("Open the stream first: `with bus.stream(topic) as events`.")
+        if self._session.inherited:
+            raise ConfigurationError("This stream was opened before a fork, and stays with the parent. Open another.")
+        self._session.call(guarded(partial(self._fetch, threading.get_ident())))
+        event, self._unseen = self._unseen, None
+        if event is None:
+            raise StopIteration
+        return event
+
+    async def _open(self, thread: int) -> None:
+        await self._stream.__aenter__()
+        self._entered = True
+        self._session.streams[self._abandon] = thread
+
+    async def _fetch(self, thread: int) -> None:
+        if self._unseen is None and self._abandon in self._session.streams:
+            self._session.streams[self._abandon] = thread
+            self._unseen = await anext(self._stream, None)
+
+    async def _leave(self, error: BaseException | None) -> None:
+        if self._session.streams.pop(self._abandon, None) is not None:
+            if self._unseen is not None:
+                error, self._unseen = error or ClosedError("The stream was left."), None
+            await self._stream.__aexit__(error and type(error), error, None)
+
+    async def _abandon(self) -> None:
+        await self._leave(ClosedError("The bus was closed."))

@@ -1,0 +1,25 @@
+"""`settle`, for an async bus or a blocking one."""
+
+from collections.abc import Coroutine
+from functools import partial
+from typing import Any, overload
+
+from gcp_pubsub.blocking import SyncBus
+from gcp_pubsub.bus import Bus
+from gcp_pubsub.testing.settle import settle as _settle
+
+
+@overload
+def settle(bus: SyncBus, skip_delays: bool = False) -> None: ...
+@overload
+def settle(bus: Bus, skip_delays: bool = False) -> Coroutine[Any, Any, None]: ...
+def settle(bus: Any, skip_delays: bool = False) -> Coroutine[Any, Any, None] | None:
+    """Wait until every step on an emitter, the steps that those publish, and all their retries are over.
+
+    Await it, except on a `SyncBus`, where it blocks. Delayed events are left pending. With `skip_delays` they and the
+    retries come at once, in the order of their times; a chain that always sets another timer then never ends.
+    """
+    if not isinstance(bus, SyncBus):
+        return _settle(bus, skip_delays)
+    bus._call(lambda inner: partial(_settle, inner), skip_delays)  # type: ignore[arg-type]
+    return None

@@ -1,0 +1,95 @@
+"""The push app under WSGI. What it shares with the ASGI app is tested with that."""
+
+import io
+import json
+from contextlib import ExitStack
+from wsgiref.util import setup_testing_defaults
+from wsgiref.validate import validator
+
+import pytest
+
+from gcp_pubsub import ConfigurationError, PushOptions, connect_sync
+from tests.push.support import ACCOUNT, ENDPOINT, PROJECT, KeyServer, envelope, token
+
+
+@pytest.fixture
+def make_bus(service, errors):
+    with ExitStack() as stack:
+
+        def make(**push):
+            options = PushOptions(**{"endpoint": ENDPOINT, "verify": False, **push})
+            bus = connect_sync(f"gcp://{PROJECT}", emulator_host=service.host, push=options, on_error=errors.append)
+            return stack.enter_context(bus)
+
+        yield make
+
+
+def request(app, body=b"", stream=None, **changes):
+    """Return the status. The standard library checks that both sides keep to WSGI."""
+    body = body if isinstance(body, bytes) else json.dumps(body).encode()
+    environ = {"REQUEST_METHOD": "POST", "QUERY_STRING": "", "CONTENT_TYPE": "application/json"}
+    environ |= {"CONTENT_LENGTH": str(len(body)), "wsgi.input": stream or io.BytesIO(body), **changes}
+    setup_testing_defaults(environ)
+    statuses = []
+    response = validator(app)(environ, lambda status, headers: statuses.append(status))
+    list(response)
+    response.close()
+    return int(statuses[0][:3])
+
+
+def test_an_ack_is_204_and_a_failure_is_not(make_bus):
+    bus, seen = make_bus(), []
+    bus.subscribe("jobs", lambda event: seen.append(1 / event.data), group="workers")
+    app = bus.wsgi_app()
+    assert (request(app, envelope(2)), seen) == (204, [0.5])
+    assert request(app, envelope(0)) >= 400
+    assert request(app, REQUEST_METHOD="GET") == 405
+    bus.close()
+    assert request(app, envelope(2)) == 503
+
+
+def test_a_large_body_arrives_whole_with_or_without_its_length(make_bus):
+    bus, seen = make_bus(), []
+    bus.subscribe("jobs", lambda event: seen.append(len(event.data)), group="workers")
+    app = bus.wsgi_app()
+    assert request(app, envelope("x" * 3_000_000)) == 204
+    assert request(app, envelope("x" * 3_000_000), CONTENT_LENGTH="", **{"wsgi.input_terminated": True}) == 204
+    assert seen == [3_000_000] * 2
+
+
+def test_a_body_that_is_cut_short_or_too_large_is_refused(make_bus):
+    app = make_bus().wsgi_app()
+    assert request(app, b"{", CONTENT_LENGTH="100") == 400
+    assert request(app, CONTENT_LENGTH="20000000") == 413
+    assert request(app, b" " * 20_000_000, CONTENT_LENGTH="", **{"wsgi.input_terminated": True}) == 413
+
+
+def test_the_token_is_checked_before_the_body_is_read(make_bus):
+    with KeyServer() as keys:
+        bus = make_bus(verify=True, service_account=ACCOUNT, certs_url=keys.url)
+        bus.subscribe("jobs", lambda event: None, group="workers")
+        app, unread = bus.wsgi_app(), io.BytesIO(b"{}")
+        assert (request(app, b"{}", unread), unread.tell()) == (401, 0)
+        assert request(app, envelope(), HTTP_AUTHORIZATION=f"Bearer {token()}") == 204
+
+
+def test_startup_runs_before_the_first_request_and_again_only_if_it_failed(make_bus):
+    bus, runs = make_bus(), []
+
+    def startup():
+        runs.append(None)
+        if len(runs) == 1:
+            raise ConnectionError
+        bus.subscribe("jobs", lambda event: None, group="workers")
+
+    app = bus.wsgi_app(startup=startup)
+    with pytest.raises(ConnectionError):
+        request(app, envelope())
+    assert ([request(app, envelope()), request(app, envelope())], len(runs)) == ([204, 204], 2)
+
+
+def test_a_bus_that_does_not_push_is_refused_at_once(bus):
+    with pytest.raises(ConfigurationError, match="GoogleCloudPubSub"):
+        bus.wsgi_app()
+    with pytest.raises(ConfigurationError, match="PushOptions"):
+        connect_sync("gcp://p").wsgi_app()
