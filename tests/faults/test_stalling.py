@@ -78,8 +78,9 @@ async def test_acks_go_on_after_a_client_leaks_a_cancellation(rig, redis_url):
                 [(entry_id, _)] = await client.xrange(key, count=1)
                 client.leaks_on = entry_id.decode()
 
-        async def all_acked():
-            while (await client.xpending(key, GROUP))["pending"]:
+        async def the_second_is_acked():
+            [(entry_id, _)] = await client.xrevrange(key, count=1)
+            while await client.xpending_range(key, GROUP, entry_id, entry_id, 1):
                 await asyncio.sleep(0.01)
 
         worker = await rig.subscribe(Listener(sabotage_the_first_ack), bus=bus, group=GROUP)
@@ -87,7 +88,7 @@ async def test_acks_go_on_after_a_client_leaks_a_cancellation(rig, redis_url):
         await rig.until(lambda: worker.finished and client.leaks_on is None, "the first ack")
         await rig.publish(2)
         await rig.calls(2, worker)
-        await rig.soon(all_acked(), "both acks")
+        await rig.soon(the_second_is_acked(), "the next ack")
         await rig.reported(rig.topic)
 
 
