@@ -75,8 +75,8 @@ async def test_the_resources(service, timed_bus):
     made = service.subscriptions()[TIMERS]
     assert (made.topic, dict(made.labels), made.ack_deadline_seconds) == (TIMERS_TOPIC, {"gcp-pubsub": "timers"}, 20)
     assert made.message_retention_duration.seconds == 31 * DAY
-    assert not (made.expiration_policy.HasField("ttl") or made.HasField("dead_letter_policy"))
-    assert not (made.enable_message_ordering or made.enable_exactly_once_delivery)
+    assert (made.expiration_policy.HasField("ttl"), made.HasField("dead_letter_policy")) == (False, False)
+    assert (made.enable_message_ordering, made.enable_exactly_once_delivery) == (False, False)
 
 
 async def test_a_stored_timer(service, timed_bus):

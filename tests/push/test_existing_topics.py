@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 import re
 import subprocess
 import sys
@@ -43,8 +42,7 @@ class Team:
         return self.publisher.topic_path(self.project, topic)
 
     def publish(self, topic, data, attributes):
-        message = {"data": data, "attributes": attributes}
-        return self.publisher.api.publish(topic=self.topic(topic), messages=[message]).message_ids[0]
+        return self.publisher.publish(self.topic(topic), data, **attributes).result(30)
 
     def take(self, subscription):
         [received] = self.subscriber.pull(subscription=subscription, max_messages=1, timeout=30).received_messages
@@ -72,7 +70,7 @@ def run(team, tmp_path):
     def run(name, prints=None):
         output = tmp_path / f"{name}.log"
         command = [sys.executable, "-u", "-c", PROGRAMS[name].replace("my-project", team.project)]
-        with output.open("w") as log, subprocess.Popen(command, stdout=log, stderr=log, env=os.environ) as process:
+        with output.open("w") as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
             try:
                 block_until(lambda: process.poll() is not None or (prints and prints in output.read_text()), 90)
             finally:

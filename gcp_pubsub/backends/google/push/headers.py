@@ -10,7 +10,7 @@ _STANDARD = frozenset(
     """accept authorization b3 baggage cache-control cdn-loop connection cookie date digest dnt expect forwarded from
     function-execution-id host keep-alive max-forwards origin pragma range referer te traceparent tracestate trailer
     transfer-encoding true-client-ip upgrade upgrade-insecure-requests user-agent via x-api-key x-client-data
-    x-cloud-trace-context x-endpoint-api-userinfo x-real-ip x-request-id x-request-start x-scheme""".split()
+    x-cloud-trace-context x-endpoint-api-userinfo x-real-ip x-request-id x-request-start x-scheme""".split()  # noqa: SIM905
 ) | {f"content-{name}" for name in ("encoding", "language", "length", "location", "md5", "range", "type")}
 _STANDARD_STARTS = (
     *("accept-", "if-", "proxy-", "sec-", "goog", "x-goog", "x-appengine-", "x-apigateway-", "x-serverless-"),
@@ -30,7 +30,7 @@ _WELL_KNOWN = (
 
 
 def attributes_in(headers: Mapping[str, str], filtered_by: Collection[str]) -> dict[str, str]:
-    """Return the attributes among headers with lower-case names, or raise a `Refusal` if a filter could not see its own.
+    """Return the attributes among headers with lower-case names, or raise a `Refusal` if a filter cannot work.
 
     HTTP loses the case of names, and WSGI turns `_` into `-`. Those that are known get their spelling back, or a filter
     on them would skip every message.
