@@ -18,10 +18,6 @@ from .repeats import Repeats, Tally
 from .scope import Scope
 from .settings import Settings
 
-SLICE = 32
-SLICE_BYTES = 128 * 2**10
-"""How much is decoded at a time, so that quick callbacks free each part before the next."""
-
 
 class Admission:
     """Enters a message in the ledger when it arrives, and decodes it when a member is ready for more."""
@@ -45,6 +41,8 @@ class Admission:
         self._repeats = repeats
         self._renewal = renewal
         self._gap = gap
+        self._remembers = scope.feed.terms.repeats
+        dispatcher.decode_next = self.decode_next
         self._overflowing = False
         self._redelivered: dict[str, Held] = {}
         """By ordering key, the last message that the broker had sent before."""
@@ -56,7 +54,9 @@ class Admission:
     def put(self, messages: Sequence[Message]) -> None:
         ledger, wanted, returns = self._ledger, self._filter, self._returns
         records, undecoded = ledger.held, ledger.undecoded
-        renew_at, expires_at = self._lease()
+        now = self._scope.runtime.loop.time()
+        renew_at, expires_at = self._lease(now)
+        self._repeats.age(now, len(messages))
         unusual = bool(returns.tallies or returns.refusals or ledger.away)
         ledger.received += len(messages)
         for message in messages:
@@ -83,58 +83,54 @@ class Admission:
 
     def skip(self, messages: Sequence[Message]) -> None:
         self._ledger.received += len(messages)
-        renew_at, _ = self._lease()
+        renew_at, _ = self._lease(self._scope.runtime.loop.time())
         for message in messages:
             self._skip(message, renew_at)
 
     def decode_all(self) -> None:
         """Bring every arrival into the members' view, for whatever must see all that is held."""
-        while self.decode_more():
-            pass
+        while (held := self.decode_next()) is not None:
+            self._route(held)
 
-    def decode_more(self) -> bool:
-        """Pass a slice of the arrivals on to the members, and return whether there were any."""
-        undecoded = self._ledger.undecoded
-        if not undecoded:
-            return False
-        codec, repeats, route = self._codec, self._repeats, self._roster.route
-        remembers = self._scope.feed.terms.repeats
-        count = size = 0
-        while undecoded and count < SLICE and size < SLICE_BYTES:
+    def decode_next(self) -> Held | None:
+        """Return the next arrival that is ready for a callback, and deal with those before it that are not."""
+        undecoded, codec, repeats = self._ledger.undecoded, self._codec, self._repeats
+        while undecoded:
             held = undecoded.popleft()
             message = held.message
-            count += 1
-            size += held.size
             try:
                 event = held.event = codec.decode(message) if type(message) is Message else read(codec, message)
             except InvalidEventError as error:
                 self._unreadable(held, error)
                 continue
-            if remembers:
+            if self._remembers:
                 known = repeats.recent.setdefault(event.id, held) is not held or event.id in repeats.older
                 if known and self._is_repeat(held, event.id):
                     continue
             if message.fault is not None:
                 self._dispatcher.give_up(held, message.fault)
-                continue
-            if message.delay:
+            elif message.delay:
                 self._dispatcher.delay(held, message.delay)
-            route(held)
-            if self._ledger.away:
-                self._dispatcher.run_moved(held)
-        if remembers:
-            repeats.age(self._scope.runtime.loop.time(), count, size)
-        return True
+                self._route(held)
+            elif self._ledger.away:
+                self._route(held)
+            else:
+                return held
+        return None
 
     def tidy(self) -> None:
         self._redelivered = {key: held for key, held in self._redelivered.items() if held.stage is not DONE}
 
-    def _lease(self) -> tuple[float, float]:
+    def _route(self, held: Held) -> None:
+        self._roster.route(held)
+        if self._ledger.away:
+            self._dispatcher.run_moved(held)
+
+    def _lease(self, now: float) -> tuple[float, float]:
         """Return when a receipt that arrives now is first renewed, and when it lapses."""
         lease = self._scope.feed.terms.lease
         if lease is None:
             return math.inf, math.inf
-        now = self._scope.runtime.loop.time()
         return self._renewal.first(now), now + lease
 
     def _skip(self, message: Message, renew_at: float) -> None:
@@ -207,7 +203,7 @@ class Admission:
         return True
 
     def _unreadable(self, held: Held, error: InvalidEventError) -> None:
-        if held.message.receipt is not None and self._scope.feed.terms.repeats:
+        if held.message.receipt is not None and self._remembers:
             name = f"unreadable {held.key!r}"
             known = self._repeats.recent.setdefault(name, held) is not held or name in self._repeats.older
             if known and self._is_repeat(held, name):

@@ -34,19 +34,19 @@ from .member import Member
 from .parking import KEPT_BY_THE_BROKER, Parking
 from .receipts import Receipts
 from .releasing import KEEP_PLACE, KEEP_PLACE_OVERTAKEN, Releasing
+from .repeats import Repeats
 from .roster import Roster
 from .scope import Scope
 
 
 class Dispatcher:
-    """`decode_more` admits some undecoded arrivals, and returns whether there were any."""
+    decode_next: Callable[[], Held | None]
+    """Returns the next arrival that is for a callback. Set by the admission, which needs the dispatcher first."""
 
-    def __init__(
-        self, scope: Scope, codec: Codec, note_release: Callable[[Held, float], None], decode_more: Callable[[], bool]
-    ) -> None:
+    def __init__(self, scope: Scope, codec: Codec, repeats: Repeats) -> None:
         self.roster = Roster(scope, self._orphaned)
         self.receipts = Receipts(scope, self._confirmed, self._refused)
-        self.releasing = Releasing(scope, self.receipts, note_release)
+        self.releasing = Releasing(scope, self.receipts, repeats)
         self.paused = False
         self.draining = False
         """Whether the feed has stopped, so that an event without a member can go back."""
@@ -56,7 +56,7 @@ class Dispatcher:
         self._ledger = scope.ledger
         self._now = scope.runtime.loop.time
         self._parking = Parking(scope, codec)
-        self._decode_more = decode_more
+        self._repeats = repeats
 
     # Calls
 
@@ -65,12 +65,20 @@ class Dispatcher:
         if self.paused or member.left or member.lent is not None:
             return None
         queue = member.queue
-        while queue or self._decode_more():
-            if not queue:
+        while True:
+            if queue:
+                held = queue.popleft()
+                if held.member is not member or held.stage is not WAITING:
+                    continue
+            elif (arrival := self.decode_next()) is not None:  # only a sole member leaves any undecoded
+                held = arrival
+                held.member = member
+                if member.ordered:
+                    member.join_lane(held)
+            elif queue:
                 continue
-            held = queue.popleft()
-            if held.member is not member or held.stage is not WAITING:
-                continue
+            else:
+                return None
             if held.lane is not None and held.lane[0] is not held:
                 held.passed = True
                 continue
@@ -82,7 +90,6 @@ class Dispatcher:
             held.task = task
             member.running.add(held)
             return held
-        return None
 
     def end(self, member: Member, held: Held, error: BaseException | None) -> None:
         """Act on a call that has returned, or raised `error`."""
@@ -379,6 +386,7 @@ class Dispatcher:
             ledger.bytes -= held.size
             if held.task is None:
                 held.event = NO_EVENT
+        self._repeats.retire(acked)
 
     def _refused(self, held: Held, refusal: PubSubError) -> bool:
         ruling, spec, event = held.ruling, self._scope.spec, held.event
@@ -397,6 +405,8 @@ class Dispatcher:
         message = held.message
         if type(message) is Direct:  # the record may be remembered, but not the publisher's own data
             held.message = Message(message.body, message.id, message.attributes, message.key)
+        if self._scope.feed.terms.repeats:
+            self._repeats.retire((held,))
 
     def _let_go(self, held: Held) -> None:
         member = held.member

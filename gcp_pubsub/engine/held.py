@@ -118,6 +118,8 @@ class Held(Struct, eq=False, gc=False):
     """Earlier messages with its event's id, the latest first."""
     given_up: bool = False
     """Whether it is acked unhandled. Another copy of it, such as a redrive, is then no repeat."""
+    fingerprint: int | None = None
+    """Stands in for its message, once that is no longer kept."""
     acked_at: float | None = None
     """When the broker confirmed its ack. Infinite if it never did."""
 

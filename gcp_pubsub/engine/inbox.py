@@ -37,7 +37,7 @@ class SubscriptionInbox:
         self._ended = ended
         self._batches = settings.batch is not None
         self._repeats = Repeats(settings.format.decode)
-        self.dispatcher = Dispatcher(scope, settings.format, self._repeats.note_release, self._decode_more)
+        self.dispatcher = Dispatcher(scope, settings.format, self._repeats)
         self._renewal = Renewal(scope, self.dispatcher.receipts.renew, blocked)
         self.admission = Admission(scope, settings, self.dispatcher, self._repeats, self._renewal, self.gap)
         self.stalls = Stalls(scope, self.dispatcher.roster)
@@ -141,9 +141,6 @@ class SubscriptionInbox:
     def _holder(self, message: Message) -> Held | None:
         return self._ledger.held.get(_serial(message))
 
-    def _decode_more(self) -> bool:
-        return self.admission.decode_more()
-
     def _tick_in(self, seconds: float, *, ticking: bool) -> None:
         if self._timer is not None:
             self._timer.cancel()
@@ -154,6 +151,8 @@ class SubscriptionInbox:
         self._timer, self._ticking = None, False
         self.admission.decode_all()
         self.admission.tidy()
+        for member in self.dispatcher.roster.members:
+            member.dismiss_idle()
         self.dispatcher.releasing.tidy()
         self._repeats.age(self._scope.runtime.loop.time())
         if self._ledger.held:

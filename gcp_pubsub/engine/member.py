@@ -74,6 +74,8 @@ class Member:
         self._undecoded = scope.ledger.undecoded
         self._slots = 1 if self.gate or self.reader else settings.concurrency
         self._workers = 0
+        """Those at work, or about to be."""
+        self._idle: list[asyncio.Future[bool]] = []
         self._starting = False
         self._turn_ends = 0.0
         self._warned: tuple[str, ...] = ()
@@ -93,7 +95,7 @@ class Member:
         """Take an event, behind the earlier ones of its run."""
         held.member = self
         if self.ordered:
-            self._join_lane(held)
+            self.join_lane(held)
         if held.stage is WAITING:
             self.offer(held)
 
@@ -102,7 +104,7 @@ class Member:
         self.ordered = True
         for held in records:
             if held.lane is None:
-                self._join_lane(held)
+                self.join_lane(held)
 
     def offer(self, held: Held) -> None:
         """Queue a waiting event that is already in its lane."""
@@ -129,6 +131,17 @@ class Member:
         self.leave_lane(held)
         self.wake()
 
+    def join_lane(self, held: Held) -> None:
+        run_id = held.event.run_id
+        lane = self.lanes.get(run_id)
+        if lane is None:
+            lane = self.lanes[run_id] = deque((held,))
+        elif lane[-1].seq < held.seq:
+            lane.append(held)
+        else:  # it has been here before, and takes its old place unless that would put it ahead of a call
+            insort(lane, held, lo=int(lane[0].started), key=attrgetter("seq"))
+        held.lane = lane
+
     def leave_lane(self, held: Held) -> None:
         lane = held.lane
         if lane is None:
@@ -145,6 +158,7 @@ class Member:
         """Start no more calls."""
         self.left = True
         self.queue.clear()
+        self.dismiss_idle()
         if self.gate is not None:
             self.gate.stop()
 
@@ -155,7 +169,16 @@ class Member:
             for _ in range(min(workers, waiting, self._slots - self._workers)):
                 self._starting = True
                 self._workers += 1
-                self._scope.runtime.spawn(self._work())
+                if self._idle and not (summons := self._idle.pop()).done():
+                    summons.set_result(True)
+                else:
+                    self._scope.runtime.spawn(self._work())
+
+    def dismiss_idle(self) -> None:
+        """End the workers that have nothing to do. Waking one costs a third of starting one."""
+        while self._idle:
+            if not (summons := self._idle.pop()).done():
+                summons.set_result(False)
 
     def carry_on(self) -> None:
         self.wake()
@@ -180,48 +203,45 @@ class Member:
     def _between_batches(self) -> bool:
         return not (self.queue or self.running or self.left or self._moves.paused)
 
-    def _join_lane(self, held: Held) -> None:
-        run_id = held.event.run_id
-        lane = self.lanes.get(run_id)
-        if lane is None:
-            lane = self.lanes[run_id] = deque((held,))
-        elif lane[-1].seq < held.seq:
-            lane.append(held)
-        else:  # it has been here before, and takes its old place unless that would put it ahead of a call
-            insort(lane, held, lo=int(lane[0].started), key=attrgetter("seq"))
-        held.lane = lane
-
     async def _work(self) -> None:
-        self._starting = False
-        task = asyncio.current_task()
+        """Be a worker: call what there is, and wait for more."""
+        task, loop = asyncio.current_task(), self._scope.runtime.loop
         assert task is not None
         begin, invoke, end = self._moves.begin, self.invoke, self._moves.end
-        try:
-            while self._workers <= self._slots and (held := begin(self, task)) is not None:
-                if not self._turn_ends:
-                    self._begin_turn()
-                calling.set(held)
-                try:
-                    result = invoke(held.event)
-                    if type(result) is CoroutineType or (result is not None and isawaitable(result)):
-                        await result
-                except BaseException as error:  # a CancelledError too: it may be someone else's
-                    end(self, held, error)
-                    if isinstance(error, KeyboardInterrupt | SystemExit | GeneratorExit):
-                        raise
-                else:
-                    end(self, held, None)
-                if self._turn_ends and monotonic() > self._turn_ends:
-                    break
-                if task.cancelling() or len(copy_context()) > 1:
-                    break  # the next call must inherit neither a cancellation nor this call's context variables
-        finally:
-            self._workers -= 1
-            self.worked_at = self._scope.runtime.loop.time()
-        if task.cancelling():  # the whole loop may be shutting down, which the subscription learns first
-            self._scope.runtime.loop.call_soon(self.carry_on)
-        else:
+        while True:
+            self._starting, fit = False, True
+            try:
+                while fit and self._workers <= self._slots and (held := begin(self, task)) is not None:
+                    if not self._turn_ends:
+                        self._begin_turn()
+                    calling.set(held)
+                    try:
+                        result = invoke(held.event)
+                        if type(result) is CoroutineType or (result is not None and isawaitable(result)):
+                            await result
+                    except BaseException as error:  # a CancelledError too: it may be someone else's
+                        end(self, held, error)
+                        if isinstance(error, KeyboardInterrupt | SystemExit | GeneratorExit):
+                            raise
+                    else:
+                        end(self, held, None)
+                    # The next call must inherit neither a cancellation nor this call's context variables.
+                    fit = not (task.cancelling() or len(copy_context()) > 1)
+                    if self._turn_ends and monotonic() > self._turn_ends:
+                        break
+            finally:
+                self._workers -= 1
+                self.worked_at, result = loop.time(), None
+            if task.cancelling():  # the whole loop may be shutting down, which the subscription learns first
+                loop.call_soon(self.carry_on)
+                return
+            if self.left or not fit:
+                self.carry_on()
+                return
+            self._idle.append(summons := loop.create_future())
             self.carry_on()
+            if not await summons:
+                return
 
     def _begin_turn(self) -> None:
         self._turn_ends = monotonic() + TURN

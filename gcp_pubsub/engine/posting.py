@@ -56,6 +56,10 @@ class Post(Struct, frozen=True, gc=False):
 
     def message(self, event: Event) -> Message:
         """Encode an event, or raise `InvalidEventError`."""
+        if self.codec is formats.EVENT and self.due is None and not event.attributes:  # the usual case, built once
+            return Message(
+                event.to_json(), event.id, event.attributes, event.run_id, event.created_at, topic=self.topic
+            )
         message = self.codec.encode(event)
         if self.due is not None and self.codec is formats.EVENT:
             message = replace(message, attributes={**message.attributes, DUE: repr(self.due)})

@@ -29,34 +29,36 @@ MAX_REQUESTS = 256
 
 
 class _Parcel(Struct):
-    """The items of one call to `send`, which share a future."""
+    """What the several items of one call to `send` have come to so far."""
 
-    outcome: asyncio.Future[Any]
-    items: Sequence[Any]
+    left: int
+    results: list[Any]
+    failures: dict[int, tuple[Any, PubSubError]] = {}
+
+
+class _Ticket(Struct, gc=False):
+    """One item on its way. The cycle collector does not see it, so it lets go of its future when it is over."""
+
+    outcome: asyncio.Future[Any] | None
+    item: Any
     pack: Callable[[Any], Packed[Any]]
     deadline: float
-    left: int
-    results: list[Any] | None = None
-    failures: dict[int, PubSubError] | None = None
-
-
-class _Ticket(Struct):
-    parcel: _Parcel
-    position: int
-    destination: Hashable
     sequence: Hashable | None
     payload: Any
     """`None` past the byte cap, to be packed again when its turn comes."""
     size: int
-    over: bool = False
+    parcel: _Parcel | None = None
+    position: int = 0
 
 
 class _Line:
     """The publishes for one destination. It exists only while there are any."""
 
-    __slots__ = ("queue", "senders", "sending", "starting", "trouble")
+    __slots__ = ("destination", "most_senders", "queue", "senders", "sending", "starting", "trouble")
 
-    def __init__(self) -> None:
+    def __init__(self, destination: Hashable, most_senders: int) -> None:
+        self.destination = destination
+        self.most_senders = most_senders
         self.queue: deque[_Ticket] = deque()
         self.sending: dict[int, list[_Ticket]] = {}
         self.senders = 0
@@ -114,31 +116,29 @@ class Publisher(Generic[Payload, Result]):
         Cancelling it withdraws the items that are not yet in flight.
         """
         loop = self._runtime.loop
-        parcel = _Parcel(loop.create_future(), items, pack, loop.time() + self._timeout, len(items))
-        tickets: list[_Ticket] = []
-        room = self._room
-        for item in items:
+        outcome, deadline = loop.create_future(), loop.time() + self._timeout
+        if len(items) == 1:
+            destination, sequence, payload, size = pack(items[0])
+            kept = payload if self._room > 0 else None
+            self._queue(destination, _Ticket(outcome, items[0], pack, deadline, sequence, kept, size))
+            return outcome
+        parcel = _Parcel(len(items), [None] * len(items))
+        tickets, room = [], self._room
+        for position, item in enumerate(items):
             destination, sequence, payload, size = pack(item)
-            if room > 0:
-                room -= size
-                tickets.append(_Ticket(parcel, len(tickets), destination, sequence, payload, size))
-            else:
-                tickets.append(_Ticket(parcel, len(tickets), destination, sequence, None, size))
-        self._room = room
-        for ticket in tickets:
-            lines = self._unordered if ticket.sequence is None else self._ordered
-            line = lines.get(ticket.destination)
-            if line is None:
-                line = lines[ticket.destination] = _Line()
-            line.queue.append(ticket)
-            if not line.starting and line.senders < (UNORDERED_REQUESTS if ticket.sequence is None else 1):
-                self._add_sender(lines, ticket.destination, line)
-        if not tickets:
-            parcel.outcome.set_result(None)
-        return parcel.outcome
+            kept = payload if room > 0 else None
+            room -= size
+            tickets.append(
+                (destination, _Ticket(outcome, item, pack, deadline, sequence, kept, size, parcel, position))
+            )
+        for destination, ticket in tickets:
+            self._queue(destination, ticket)
+        if not items:
+            outcome.set_result(None)
+        return outcome
 
     async def flush(self) -> None:
-        if outcomes := {ticket.parcel.outcome for line in self._lines() for ticket in line.unsent()}:
+        if outcomes := {ticket.outcome for line in self._lines() for ticket in line.unsent() if ticket.outcome}:
             await asyncio.wait(outcomes)
 
     async def close(self) -> None:
@@ -149,26 +149,38 @@ class Publisher(Generic[Payload, Result]):
     def _lines(self) -> list[_Line]:
         return [*self._ordered.values(), *self._unordered.values()]
 
-    def _add_sender(self, lines: dict[Hashable, _Line], destination: Hashable, line: _Line) -> None:
+    def _queue(self, destination: Hashable, ticket: _Ticket) -> None:
+        if ticket.payload is not None:
+            self._room -= ticket.size
+        lines = self._unordered if ticket.sequence is None else self._ordered
+        line = lines.get(destination)
+        if line is None:
+            line = lines[destination] = _Line(destination, UNORDERED_REQUESTS if ticket.sequence is None else 1)
+        line.queue.append(ticket)
+        if not line.starting and line.senders < line.most_senders:
+            self._add_sender(lines, line)
+
+    def _add_sender(self, lines: dict[Hashable, _Line], line: _Line) -> None:
         line.starting = True
         line.senders += 1
-        self._runtime.spawn(self._drain(lines, destination, line))
+        self._runtime.spawn(self._drain(lines, line))
 
-    async def _drain(self, lines: dict[Hashable, _Line], destination: Hashable, line: _Line) -> None:
+    async def _drain(self, lines: dict[Hashable, _Line], line: _Line) -> None:
         line.starting = False
         try:
             while line.queue:
                 batch = self._next_batch(line.queue)
-                if lines is self._unordered and line.queue and not line.starting and line.senders < UNORDERED_REQUESTS:
-                    self._add_sender(lines, destination, line)
+                if line.queue and not line.starting and line.senders < line.most_senders:
+                    self._add_sender(lines, line)
                 line.sending[id(batch)] = batch
                 await self._deliver(line, _wanted(batch))
                 self._unpack(line.sending.pop(id(batch)))
+                del batch
                 await asyncio.sleep(0)  # the callers just woken often publish again, and can share the next request
         finally:
             line.senders -= 1
             if not line.senders:
-                del lines[destination]
+                del lines[line.destination]
                 if line.queue or line.sending:  # cancelled, and no one else is left to send them
                     self._cut_off(line)
 
@@ -194,13 +206,13 @@ class Publisher(Generic[Payload, Result]):
     async def _deliver(self, line: _Line, batch: list[_Ticket]) -> None:
         pauses = None
         while batch:
-            deadline = batch[0].parcel.deadline
+            deadline = batch[0].deadline
             limit = asyncio.timeout_at(deadline)
             try:
                 async with limit:
                     if pauses is not None:
                         await asyncio.sleep(next(pauses))
-                    await self._request(batch)
+                    await self._request(line, batch)
                 line.trouble = None
                 return
             except Unreachable as error:
@@ -212,7 +224,7 @@ class Publisher(Generic[Payload, Result]):
             except Exception as error:
                 if limit.expired():
                     now = max(deadline, self._runtime.loop.time())
-                    expired = [ticket for ticket in batch if ticket.parcel.deadline <= now]
+                    expired = [ticket for ticket in batch if ticket.deadline <= now]
                     self._give_up(line, expired, self._timed_out(expired, line.trouble))
                 else:
                     self._give_up(line, batch, as_pubsub_error(error, f"Publishing to {self._name(batch)}"))
@@ -226,22 +238,16 @@ class Publisher(Generic[Payload, Result]):
         await self._deliver(line, _wanted(batch[: len(batch) // 2]))
         await self._deliver(line, _wanted(batch[len(batch) // 2 :]))
 
-    async def _request(self, batch: list[_Ticket]) -> None:
+    async def _request(self, line: _Line, batch: list[_Ticket]) -> None:
         cost = max(self._least_cost, sum([ticket.size for ticket in batch]))
         await self._in_flight.take(cost)
         try:
             payloads = [_repacked(ticket) if ticket.payload is None else ticket.payload for ticket in batch]
-            results = await self._write(batch[0].destination, payloads)
+            results = await self._write(line.destination, payloads)
         finally:
             payloads = []  # a failure's traceback keeps this frame
             self._in_flight.give(cost)
-        if results is not None:
-            for ticket, result in zip(batch, results, strict=True):
-                parcel = ticket.parcel
-                if parcel.results is None:
-                    parcel.results = [None] * len(parcel.items)
-                parcel.results[ticket.position] = result
-        _settle(batch)
+        _settle(batch, results)
 
     def _name(self, tickets: list[_Ticket]) -> str:
         try:
@@ -263,34 +269,46 @@ class Publisher(Generic[Payload, Result]):
 
 
 def _repacked(ticket: _Ticket) -> Any:
-    return ticket.parcel.pack(ticket.parcel.items[ticket.position])[2]
+    return ticket.pack(ticket.item)[2]
 
 
 def _wanted(tickets: list[_Ticket]) -> list[_Ticket]:
-    return [ticket for ticket in tickets if not (ticket.over or ticket.parcel.outcome.done())]
+    return [ticket for ticket in tickets if ticket.outcome is not None and not ticket.outcome.done()]
+
+
+def _settle(tickets: list[_Ticket], results: Sequence[object] | None) -> None:
+    if results is not None and len(results) != len(tickets):
+        raise PubSubError(f"The transport gave {len(results)} results for {len(tickets)} messages.")
+    for place, ticket in enumerate(tickets):
+        outcome, parcel, ticket.outcome = ticket.outcome, ticket.parcel, None
+        if outcome is None or outcome.done():
+            continue
+        if parcel is None:
+            outcome.set_result(None if results is None else [results[place]])
+            continue
+        if results is not None:
+            parcel.results[ticket.position] = results[place]
+        parcel.left -= 1
+        if not parcel.left:
+            _conclude(outcome, parcel)
 
 
 def _fail(tickets: list[_Ticket], error: PubSubError) -> None:
-    for ticket in tickets:
-        if not ticket.over:
-            parcel = ticket.parcel
-            parcel.failures = parcel.failures or {}
-            parcel.failures[ticket.position] = error
-    _settle(tickets)
-
-
-def _settle(tickets: list[_Ticket]) -> None:
-    for ticket in tickets:
-        if ticket.over:
-            continue
-        ticket.over = True
-        parcel = ticket.parcel
+    for ticket in _wanted(tickets):
+        outcome, parcel = ticket.outcome, ticket.parcel or _Parcel(1, [])
+        ticket.outcome = ticket.parcel = None
+        parcel.failures[ticket.position] = ticket.item, error
         parcel.left -= 1
-        if parcel.left or parcel.outcome.done():
-            continue
-        if parcel.failures is None:
-            parcel.outcome.set_result(parcel.results)
-        else:
-            error = copied(parcel.failures[min(parcel.failures)])
-            error.unsent = [parcel.items[position] for position in sorted(parcel.failures)]
-            parcel.outcome.set_exception(error)
+        if outcome is not None and not parcel.left:
+            _conclude(outcome, parcel)
+
+
+def _conclude(outcome: asyncio.Future[Any], parcel: _Parcel) -> None:
+    if not parcel.failures:
+        outcome.set_result(None if parcel.results.count(None) == len(parcel.results) else parcel.results)
+        return
+    failures = [parcel.failures[position] for position in sorted(parcel.failures)]
+    parcel.failures.clear()
+    error = copied(failures[0][1])
+    error.unsent = [item for item, _ in failures]
+    outcome.set_exception(error)

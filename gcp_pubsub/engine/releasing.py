@@ -1,12 +1,10 @@
 """What goes back to the broker: after which delay, and what is remembered of it."""
 
-from collections.abc import Callable
-
 from ..errors import MAX_RETRY_AFTER
 from . import retry
 from .held import RETRYING, Held
 from .receipts import Receipts
-from .repeats import Returns
+from .repeats import Repeats, Returns
 from .scope import Scope
 
 KEEP_PLACE = 30.0
@@ -17,13 +15,11 @@ KEEP_PLACE_OVERTAKEN = 1.0
 
 
 class Releasing:
-    """`note_release` is told until when the later messages of a released one's key are expected again."""
-
-    def __init__(self, scope: Scope, receipts: Receipts, note_release: Callable[[Held, float], None]) -> None:
+    def __init__(self, scope: Scope, receipts: Receipts, repeats: Repeats) -> None:
         self.returns = Returns()
         self._scope = scope
         self._receipts = receipts
-        self._note_release = note_release
+        self._repeats = repeats
         self._delayed: dict[str, float] = {}
         """By key, when the delay of an event that was released early ends. Its followers are given the same."""
 
@@ -57,6 +53,7 @@ class Releasing:
     def _send(self, held: Held, not_before: float, lapsed: bool) -> None:
         terms = self._scope.feed.terms
         if terms.withholds_runs:
-            self._note_release(held, not_before + (MAX_RETRY_AFTER if terms.retries == "broker" else KEEP_PLACE))
+            patience = MAX_RETRY_AFTER if terms.retries == "broker" else KEEP_PLACE
+            self._repeats.note_release(held, not_before + patience)
         for copy in (held, *held.twins):
             self._receipts.release(copy, not_before, lapsed=lapsed)

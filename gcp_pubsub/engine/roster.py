@@ -19,6 +19,7 @@ class Roster:
         """Members that have left, while calls of theirs still run or hold up their runs."""
         self.sole: Member | None = None
         """The member that gets every event, if there is just one."""
+        self._ledger = scope.ledger
         self._held = scope.ledger.held
         self._progress = scope.progress
         self._orphaned = orphaned
@@ -34,7 +35,7 @@ class Roster:
         return (*self.members, *self.departed)
 
     def add(self, member: Member) -> None:
-        if self.sole is not None and self._held:
+        if self.sole is not None and self._ledger.received:  # it has had its turn, without being routed to
             self._turn = 1
         self.members.append(member)
         self._changed()
@@ -55,10 +56,6 @@ class Roster:
 
     def route(self, held: Held) -> None:
         """Give an event to the member that has its run, or else to the next in turn."""
-        if self.sole is not None:
-            self._turn = 1
-            self.sole.add(held)
-            return
         for member in self.everyone:
             if held.event.run_id in member.lanes:
                 member.add(held)
