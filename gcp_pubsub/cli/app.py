@@ -1,65 +1,22 @@
 """The commands and their flags. Each imports its work when it runs, so that `--help` is quick."""
 
-import os
-import socket
-from typing import TYPE_CHECKING, Annotated
+from datetime import UTC, datetime
+from typing import Annotated
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
-from ..errors import ConfigurationError, UnavailableError
-from ..url import connect
-from . import terminal
+from ..errors import ConfigurationError
+from . import flags, terminal, times
+from .buses import FORMS, any_bus, cached, google_bus, live_bus
+from .flags import Cache, Format, GoogleUrl, Group, Json, Limit, Topic, Url, Wanted, Yes
 from .running import run, until_stopped
-
-if TYPE_CHECKING:
-    from ..backends.google import GoogleCloudPubSub
-    from ..delivery.bus import Bus
-
-URL_VARIABLE = "PUBSUB_URL"
-_FORMS = "gcp://project, redis://host:port, unix:///path or memory://"
-
-Url = Annotated[str, Option("--url", envvar=URL_VARIABLE, metavar="URL", help=f"The bus: {_FORMS}.")]
-GoogleUrl = Annotated[str, Option("--url", envvar=URL_VARIABLE, metavar="URL", help="The project, as gcp://project.")]
-Json = Annotated[bool, Option("--json", help="Print JSON Lines.")]
-Topic = Annotated[str, Argument(metavar="TOPIC", help="The topic's name.")]
-Group = Annotated[str, Option("--group", metavar="GROUP", help="The group's name.")]
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
 
 
 def _examples(*commands: str) -> str:
     return "\b\nExample:\n" + "\n".join(f"  gcp-pubsub {command}" for command in commands)  # \b keeps the lines
-
-
-def _bus(url: str) -> "Bus":
-    if not url.strip():
-        raise ConfigurationError(f"No bus is named. Give --url or set {URL_VARIABLE}: {_FORMS}.")
-    return connect(url)
-
-
-def _live_bus(url: str) -> "Bus":
-    """Alone on a socket, a command would become its broker, and report success for what ends with it."""
-    from ..backends.unix import UnixSocketPubSub
-
-    bus = _bus(url)
-    if isinstance(bus, UnixSocketPubSub):
-        with socket.socket(socket.AF_UNIX) as probe:
-            if problem := probe.connect_ex(str(bus._path)):
-                raise UnavailableError(
-                    f"No process serves the socket {str(bus._path)!r} ({os.strerror(problem)}). "
-                    "Check the path, or start your program first."
-                )
-    return bus
-
-
-def _google(url: str) -> "GoogleCloudPubSub":
-    from ..backends.google import GoogleCloudPubSub
-
-    bus = _bus(url)
-    if not isinstance(bus, GoogleCloudPubSub):
-        raise ConfigurationError("This command is for Google Cloud Pub/Sub only. Give a URL like gcp://my-project.")
-    return bus
 
 
 @app.callback(invoke_without_command=True, epilog=_examples("demo", "tail workflows --url gcp://my-project"))
@@ -78,7 +35,7 @@ def root(
 
 @app.command(epilog=_examples("demo", "demo --url memory://"))
 def demo(
-    url: Annotated[str | None, Option("--url", metavar="URL", help=f"Use this bus: {_FORMS}.")] = None,
+    url: Annotated[str | None, Option("--url", metavar="URL", help=f"Use this bus: {FORMS}.")] = None,
 ) -> None:
     """Run a workflow on two workers, and check the result.
 
@@ -105,16 +62,27 @@ def emulator(
 
 @app.command(
     epilog=_examples(
-        """publish workflows --type start --run run-1 --data '{"n": 1}'""", "publish workflows --file events.jsonl"
+        """publish workflows --type start --run run-1 --data '{"n": 1}'""",
+        "publish workflows --file events.jsonl",
+        """publish orders --format json --data '{"sku": 7}' --attribute region=eu""",
     )
 )
 def publish(
     topic: Topic,
     kind: Annotated[str | None, Option("--type", metavar="TYPE", help="The event's type.")] = None,
     run_id: Annotated[str | None, Option("--run", metavar="ID", help="The event's run id.")] = None,
-    data: Annotated[str | None, Option("--data", metavar="JSON", help="The event's data.")] = None,
+    data: Annotated[
+        str | None, Option("--data", metavar="JSON", help="The event's data. Text, with --format bytes.")
+    ] = None,
     file: Annotated[
         str | None, Option("--file", metavar="PATH", help="JSON Lines, an event each. - is standard input.")
+    ] = None,
+    format: Format = None,
+    attributes: Annotated[
+        list[str] | None, Option("--attribute", metavar="K=V", help="An attribute. Repeatable.")
+    ] = None,
+    delay: Annotated[
+        str | None, Option("--delay", metavar="DURATION", help="Deliver after this, such as 90s or 2h.")
     ] = None,
     url: Url = "",
     json: Json = False,
@@ -123,14 +91,20 @@ def publish(
 
     A file is sent in order, up to its first bad line. Every event gets a new id and time.
     """
-    from .publish import publish_file, publish_one
+    from ..formats import EVENT
+    from .publish import Sending, publish_file, publish_one
 
+    seconds = None if delay is None else times.duration("--delay", delay, bare=1)
+    sending = Sending(topic, flags.codec_of(format) or EVENT, flags.attributes_of(attributes), seconds)
     if file is not None and (kind, run_id, data) == (None, None, None):
-        run(publish_file(_live_bus(url), topic, file, json=json))
-    elif file is None and kind is not None and run_id is not None:
-        run(publish_one(_live_bus(url), topic, kind, run_id, data, json=json))
+        run(publish_file(live_bus(url), sending, file, json=json))
+    elif file is None and (sending.codec is not EVENT or None not in (kind, run_id)):
+        run(publish_one(live_bus(url), sending, kind, run_id, data, json=json))
     else:
-        raise ConfigurationError("Give either --type and --run (and --data, if any) for one event, or --file alone.")
+        raise ConfigurationError(
+            "Give either --type and --run (and --data, if any) for one event, or --file alone. "
+            "With --format json, --data is enough."
+        )
 
 
 @app.command(epilog=_examples("tail workflows --run run-1", "tail workflows --json > events.jsonl"))
@@ -138,31 +112,63 @@ def tail(
     topic: Topic,
     runs: Annotated[list[str] | None, Option("--run", metavar="ID", help="Only this run. Repeatable.")] = None,
     kinds: Annotated[list[str] | None, Option("--type", metavar="TYPE", help="Only this type. Repeatable.")] = None,
+    format: Format = None,
+    attributes: Wanted = None,
     url: Url = "",
     json: Json = False,
 ) -> None:
-    """Print a topic's events as they happen.
+    """Print a topic's messages as they happen.
 
     It runs until Ctrl-C, takes no group's work, and leaves nothing behind.
     """
-    from .tail import tail
+    from .tail import Selection, tail
 
+    selection = Selection(runs or (), kinds or (), flags.filter_of(attributes))
     with until_stopped():
-        run(tail(_bus(url), topic, runs or (), kinds or (), json=json))
+        run(tail(any_bus(url), topic, flags.codec_of(format), selection, json=json))
 
 
-@app.command(epilog=_examples("dead-letters workflows --group workers"))
-def dead_letters(
+@app.command(epilog=_examples("peek workflows --group workers"))
+def peek(
     topic: Topic,
     group: Group,
-    limit: Annotated[int, Option("--limit", metavar="N", help="List at most this many.")] = 100,
+    limit: Limit = 10,
+    format: Format = None,
+    attributes: Wanted = None,
     url: Url = "",
     json: Json = False,
 ) -> None:
+    """Show what waits for a group, and give it back.
+
+    On Google this counts as a delivery attempt of each message.
+    """
+    from .peek import peek
+
+    run(peek(live_bus(url), topic, group, limit, flags.codec_of(format), flags.filter_of(attributes), json=json))
+
+
+@app.command(epilog=_examples("history run.1234 --offset 100 --limit 20", "history run.1234 --cache redis://localhost"))
+def history(
+    topic: Topic,
+    offset: Annotated[int, Option("--offset", metavar="N", min=0, help="Start at this index.")] = 0,
+    limit: Annotated[int | None, Option("--limit", metavar="N", min=1, help="List at most this many.")] = None,
+    cache: Cache = None,
+    url: Url = "",
+    json: Json = False,
+) -> None:
+    """Print a topic's stored events, on Redis or in a cache."""
+    from .history import history
+
+    bus = any_bus(url if cache is None else "memory://")  # a cache's history needs no broker
+    run(history(cached(bus, cache), topic, offset, limit, json=json))
+
+
+@app.command(epilog=_examples("dead-letters workflows --group workers"))
+def dead_letters(topic: Topic, group: Group, limit: Limit = 100, url: Url = "", json: Json = False) -> None:
     """List what a group gave up, with the last error."""
     from .letters import list_letters
 
-    run(list_letters(_live_bus(url), topic, group, limit, json=json))
+    run(list_letters(live_bus(url), topic, group, limit, json=json))
 
 
 @app.command(epilog=_examples("redrive workflows --group workers"))
@@ -176,19 +182,76 @@ def redrive(
     """Send a group's dead letters to it again."""
     from .letters import redrive
 
-    run(redrive(_live_bus(url), topic, group, ids or None, json=json))
+    run(redrive(live_bus(url), topic, group, ids or None, json=json))
+
+
+@app.command(epilog=_examples("discard workflows --group workers --id ID"))
+def discard(
+    topic: Topic,
+    group: Group,
+    ids: Annotated[list[str], Option("--id", metavar="ID", help="The dead letter to delete. Repeatable.")],
+    yes: Yes = False,
+    url: Url = "",
+    json: Json = False,
+) -> None:
+    """Delete some of a group's dead letters for good."""
+    from .letters import consequence, discard
+
+    bus = live_bus(url)
+    terminal.confirm(consequence(topic, group, ids), yes=yes)
+    run(discard(bus, topic, group, ids, json=json))
+
+
+@app.command(epilog=_examples("seek workflows --group workers --to 1h", "seek workflows --group workers --to latest"))
+def seek(
+    topic: Topic,
+    group: Group,
+    to: Annotated[
+        str,
+        Option("--to", metavar="WHEN", help="earliest, latest, an ISO time, or 2h for that long ago."),
+    ],
+    yes: Yes = False,
+    url: Url = "",
+    json: Json = False,
+) -> None:
+    """Rewind a group, or drop its backlog.
+
+    All that was published from WHEN on is handled again, and all before it is dropped. For Google and Redis.
+    """
+    from .seek import check, consequence, seek
+
+    now = datetime.now(UTC)
+    position, bus = times.position("--to", to, now), any_bus(url)
+    check(bus)
+    terminal.confirm(consequence(topic, group, position, now), yes=yes)
+    run(seek(bus, topic, group, position, json=json))
+
+
+@app.command(epilog=_examples("timers jobs"))
+def timers(topic: Topic, url: Url = "") -> None:
+    """Fire a topic's delayed events until Ctrl-C.
+
+    It does nothing else. Run it where no worker stays up, as with a service that scales to zero.
+    """
+    from .timers import fire
+
+    with until_stopped():
+        run(fire(url, topic))
 
 
 @app.command(epilog=_examples("clear run.1234"))
-def clear(topic: Topic, url: Url = "", json: Json = False) -> None:
+def clear(topic: Topic, cache: Cache = None, yes: Yes = False, url: Url = "", json: Json = False) -> None:
     """Delete all that is kept for a finished topic.
 
-    Its history, groups, backlog and dead letters go at once and for good. What Terraform made stays, and so does a
-    CachingPubSub's cache.
+    Its history, groups, backlog, timers and dead letters go at once and for good. What Terraform made stays, and so
+    does a cache that --cache does not name.
     """
-    from .clear import clear
+    from .clear import clear, consequence
 
-    run(clear(_live_bus(url), topic, json=json))
+    bus = cached(live_bus(url), cache)
+    if terminal.screen():  # a script's standard error stays empty unless something is wrong
+        terminal.confirm(consequence(topic, cached=cache is not None), yes=yes)
+    run(clear(bus, topic, json=json))
 
 
 @app.command(epilog=_examples("topics --url gcp://my-project"))
@@ -196,25 +259,27 @@ def topics(url: GoogleUrl = "", json: Json = False) -> None:
     """List topics, groups and settings (gcp:// only)."""
     from .topics import list_topics
 
-    run(list_topics(_google(url), json=json))
+    run(list_topics(google_bus(url), json=json))
 
 
 @app.command(epilog=_examples("prune", "prune --yes"))
 def prune(
-    hours: Annotated[
-        float, Option("--older-than", metavar="HOURS", help="Spare topics made more recently than this.")
-    ] = 24,
+    age: Annotated[
+        str, Option("--older-than", metavar="HOURS", help="Spare topics made more recently: hours, or such as 7d.")
+    ] = "24",
     yes: Annotated[bool, Option("--yes", help="Delete what is listed.")] = False,
     url: GoogleUrl = "",
     json: Json = False,
 ) -> None:
     """List or delete what crashed runs left (gcp:// only).
 
-    Only --yes deletes. Groups, dead letters, anything with a reader, and what this library did not make always stay.
+    Only --yes deletes. Groups, dead letters, timers, anything with a reader, and what this library did not make
+    always stay.
     """
     from .prune import prune
 
-    run(prune(_google(url), hours, delete=yes, json=json))
+    hours = times.duration("--older-than", age, bare=3600) / 3600
+    run(prune(google_bus(url), hours, delete=yes, json=json))
 
 
 @app.command(epilog=_examples("doctor --url gcp://my-project"))
@@ -225,4 +290,4 @@ def doctor(url: GoogleUrl = "", json: Json = False) -> None:
     """
     from .doctor import doctor
 
-    run(doctor(_google(url), json=json))
+    run(doctor(google_bus(url), json=json))

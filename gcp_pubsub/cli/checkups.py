@@ -2,25 +2,30 @@
 
 import re
 import shlex
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 from grpc import StatusCode
 
 from ..backends.google.inventory import Inventory, Project, role_of, short
+from ..backends.google.protos import Proto
 from ..backends.google.resources import DELETED_TOPIC, SERVICE_MAX_ATTEMPTS
 from ..backends.google.status import code_of
 from ..errors import AccessError, NotFoundError, PubSubError
 from .running import in_parallel
 from .terminal import counted
-from .topics import days, expiry_of
+from .topics import DAY, days, expiry_of, retention_of
 
 LIMIT = 10_000
 NEAR_LIMIT = 8_000
 IAM_GROUPS = 200
 """For how many groups permissions and grants are read. Each takes five admin calls, of a quota that workers share."""
 
+ACCEPTED = "gcp-pubsub-ambiguous"
+"""The label that accepts a subscription's ambiguous name. The Terraform module knows it too."""
+
+_FOR_GOOD = "--expiration-period=never", "--message-retention-duration=31d"
 _AGENT = re.compile(r"serviceAccount:service-\d+@gcp-sa-pubsub\.iam\.gserviceaccount\.com")
 _AGENT_FORM = "serviceAccount:service-PROJECT_NUMBER@gcp-sa-pubsub.iam.gserviceaccount.com"
 _WIDER_ROLES = ("roles/pubsub.editor", "roles/pubsub.admin", "roles/editor", "roles/owner")
@@ -41,17 +46,17 @@ def orphans(inventory: Inventory) -> list[Finding]:
         _problem(
             "orphans",
             each.name,
-            "belongs to a deleted topic, and gets no events.",
+            f"{'was detached from its' if each.detached else 'belongs to a deleted'} topic, and gets no events.",
             f"Read what it still holds, then run `{_gcloud('delete', each.name)}`.",
         )
-        for each in inventory.by_topic.get(DELETED_TOPIC, ())
-        if role_of(each) != "private"  # those expire
+        for each in inventory.subscriptions
+        if (each.topic == DELETED_TOPIC or each.detached) and role_of(each) != "private"  # those expire
     ]
     return found or [Finding("ok", "orphans", "No lasting subscription has lost its topic.")]
 
 
 def expiry(inventory: Inventory) -> list[Finding]:
-    holders = (each for topic in _dead_topics(inventory) for each in inventory.by_topic.get(topic, ()))
+    holders = (each for topic in sorted(inventory.dead_topics) for each in inventory.by_topic.get(topic, ()))
     found = [
         _problem(
             "expiry",
@@ -66,8 +71,8 @@ def expiry(inventory: Inventory) -> list[Finding]:
 
 
 def dead_letters(inventory: Inventory) -> list[Finding]:
-    found = []
-    for group in inventory.groups:
+    found, parking = [], _parking(inventory)
+    for group in parking:
         project, dead = group.name.partition("/subscriptions/")[0], group.dead_letter_policy.dead_letter_topic
         if not dead:
             dead = f"{project}/topics/{short(group.name)}.dead"
@@ -79,8 +84,58 @@ def dead_letters(inventory: Inventory) -> list[Finding]:
         else:
             continue
         found.append(_problem("dead-letters", group.name, fault, f"Run `{' && '.join(steps)}`."))
-    fine = f"Every group has a policy, and a subscription that keeps its letters ({len(inventory.groups):,} checked)."
+    fine = f"Every group has a policy, and a subscription that keeps its letters ({len(parking):,} checked)."
     return found or [Finding("ok", "dead-letters", fine)]
+
+
+async def timers(project: Project, inventory: Inventory) -> list[Finding]:
+    """Whether delayed events are kept until they are due. A project without timers gets no line."""
+    listed = {(await project.resources.paths.timers(topic))[0] for topic in project.config.timers}
+    paths = sorted(listed | inventory.timers | inventory.bare_timers)
+    subscriptions = {each.name: each for each in inventory.subscriptions}
+    found = []
+    for path in paths:
+        name = path.replace("/topics/", "/subscriptions/")
+        if path not in inventory.topics:
+            remedy = "Apply Terraform with timers = true, or call init() on a bus with timers=."
+            found.append(_problem("timers", path, "is missing, so no event can be delayed.", remedy))
+        elif name not in subscriptions:
+            remedy = f"Run `{_gcloud('create', name, f'--topic={path}', *_FOR_GOOD)}`."
+            found.append(
+                _problem("timers", path, "has no subscription of that name, so delayed events are lost.", remedy)
+            )
+        else:
+            for fault, flag in _timer_faults(subscriptions[name], project.config.quirks.retention_days):
+                found.append(_problem("timers", name, fault, f"Run `{_gcloud('update', name, flag)}`."))
+    fine = f"Delayed events are kept until they are due ({counted(len(paths), 'topic')} checked)."
+    return found or ([Finding("ok", "timers", fine)] if paths else [])
+
+
+def _timer_faults(subscription: Proto, most_days: int) -> Iterator[tuple[str, str]]:
+    """Yield each fault with the flag that mends it."""
+    if (idle := expiry_of(subscription)) is not None:
+        yield f"expires, with its timers, after {days(idle)} without a reader.", "--expiration-period=never"
+    if subscription.dead_letter_policy.dead_letter_topic:
+        yield "has a dead-letter policy, which takes timers away before they are due.", "--clear-dead-letter-policy"
+    if (kept := retention_of(subscription)) < min(most_days, 30) * DAY:
+        yield f"keeps a timer for only {days(kept)}.", f"--message-retention-duration={most_days}d"
+
+
+def names(inventory: Inventory) -> list[Finding]:
+    """Whether another topic and group spell a subscription's name too. With create=False nothing tells a worker."""
+    found = []
+    for each in inventory.lasting:
+        if each.topic in inventory.dead_topics or each.topic in inventory.timers or ACCEPTED in each.labels:
+            continue
+        home, name = each.name.partition("/subscriptions/")[0], short(each.name)
+        for dash in re.finditer("-", name):
+            topic, group = name[: dash.start()], name[dash.end() :]
+            if (path := f"{home}/topics/{topic}") in inventory.topics and path != each.topic:
+                fault = f"is on topic {short(each.topic)}, but group {group} of topic {topic} would read it too."
+                accept = _gcloud("update", each.name, f"--update-labels={ACCEPTED}=ok")
+                remedy = f"Rename the topic or the group. If no program names that pair, run `{accept}`."
+                found.append(_problem("names", each.name, fault, remedy))
+    return found
 
 
 def limits(inventory: Inventory) -> list[Finding]:
@@ -127,7 +182,7 @@ async def grants(project: Project, inventory: Inventory) -> list[Finding]:
         return _problem("grants", resource, fault, remedy)
 
     needs: dict[str, str] = {}
-    for group in inventory.groups[:IAM_GROUPS]:
+    for group in _parking(inventory)[:IAM_GROUPS]:
         if dead := group.dead_letter_policy.dead_letter_topic:
             needs |= {group.name: "subscriber", dead: "publisher"}
     return await _ask_iam("grants", inventory, needs, examine, "No dead-letter policy lacks a grant.")
@@ -158,21 +213,22 @@ async def _ask_iam(
 
     await in_parallel(ask, needs)
     findings = list(dict.fromkeys(finding for resource in needs if (finding := found[resource])))
-    if len(inventory.groups) > IAM_GROUPS:
+    if len(_parking(inventory)) > IAM_GROUPS:
         findings.append(Finding("skipped", check, f"Only the first {IAM_GROUPS} groups were checked."))
     return findings or [Finding("ok", check, fine)]
 
 
-def _dead_topics(inventory: Inventory) -> list[str]:
-    return sorted({group.dead_letter_policy.dead_letter_topic for group in inventory.groups} - {""})
+def _parking(inventory: Inventory) -> list[Proto]:
+    """Return the groups, and every other subscription that has a dead-letter policy."""
+    others = (each for each in inventory.lasting if each.dead_letter_policy.dead_letter_topic)
+    return list({each.name: each for each in (*inventory.groups, *others)}.values())
 
 
 def _holding(dead: str, inventory: Inventory) -> list[str]:
     """Return the commands that make what is missing of a dead-letter topic and its subscription."""
     steps = [] if dead in inventory.topics else [_gcloud("create", dead)]
     if all(role_of(each) == "private" for each in inventory.by_topic.get(dead, ())):
-        flags = f"--topic={dead}", "--expiration-period=never", "--message-retention-duration=31d"
-        steps.append(_gcloud("create", dead.replace("/topics/", "/subscriptions/"), *flags))
+        steps.append(_gcloud("create", dead.replace("/topics/", "/subscriptions/"), f"--topic={dead}", *_FOR_GOOD))
     return steps
 
 

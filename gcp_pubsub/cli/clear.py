@@ -1,8 +1,13 @@
 """`clear`."""
 
-from ..delivery.bus import Bus
+from ..bus import Bus
 from . import terminal
 from .running import is_google
+
+
+def consequence(topic: str, *, cached: bool) -> str:
+    history = "history, also in the cache" if cached else "history"
+    return f"This deletes topic {topic!r} for good: its groups, waiting events, timers, dead letters and {history}."
 
 
 async def clear(bus: Bus, topic: str, *, json: bool) -> None:
@@ -10,14 +15,14 @@ async def clear(bus: Bus, topic: str, *, json: bool) -> None:
     async with bus:
         # `clear_topic` only logs a failure, and a script needs to know.
         bus._runtime.enter()
-        await bus._transport.clear(topic)
-        if is_google(bus):
+        await bus._clear(topic)
+        if is_google(inner := getattr(bus, "inner", bus)):
             from ..backends.google.inventory import Project
 
-            kept = await (await Project.of(bus)).attached(topic)
+            kept = await (await Project.of(inner)).remains(topic)
     if json:
         terminal.records([{"topic": topic, "kept": kept}])
     elif kept:
-        terminal.say(f"Cleared {topic!r}, except for what this library did not make here: {', '.join(kept)}.")
+        terminal.tell(f"Cleared {topic!r}, except for what this library did not make here: {', '.join(kept)}.")
     else:
-        terminal.say(f"Cleared {topic!r}.")
+        terminal.tell(f"Cleared {topic!r}.")

@@ -4,7 +4,7 @@ from dataclasses import asdict
 
 from ..backends.google import GoogleCloudPubSub
 from ..backends.google.inventory import Project
-from ..backends.google.status import code_of
+from ..backends.google.status import code_of, lacks_grant, remedy_of
 from ..errors import AccessError, PubSubError
 from . import checkups, terminal
 from .checkups import Finding
@@ -46,22 +46,22 @@ async def _examine(bus: GoogleCloudPubSub, findings: list[Finding]) -> None:
     findings += checkups.expiry(inventory)
     findings += checkups.dead_letters(inventory)
     findings += await checkups.grants(project, inventory)
+    findings += await checkups.timers(project, inventory)
+    findings += checkups.names(inventory)
     findings += checkups.limits(inventory)
 
 
 def _obstacle(error: PubSubError) -> Finding:
     """Name what keeps the other checks from running. The library's errors give the cause, and then the remedy."""
     code = code_of(error)
-    if code is not None and code.name == "PERMISSION_DENIED":
-        remedy = "Check the project's id and that its Pub/Sub API is enabled, and grant roles/pubsub.viewer on it."
-        return Finding("problem", "permissions", str(error).rpartition(" Grant ")[0], remedy=remedy)
-    if code is None:
-        cause, _, remedy = str(error).partition(". ")
-    else:
-        cause, closing, remedy = str(error).rpartition("). ")
-        cause += closing[:1]
+    remedy = remedy_of(error) or ("" if code is not None else str(error).partition(". ")[2])
+    cause = str(error).removesuffix(remedy).strip()
     check = "credentials" if isinstance(error, AccessError) else "endpoint"
-    return Finding("problem", check, f"{cause}." if cause else str(error), remedy=remedy if cause else None)
+    if code is not None and code.name == "PERMISSION_DENIED":
+        check = "permissions"
+        if lacks_grant(error):
+            remedy = "Check the project's id, and grant roles/pubsub.viewer on it."
+    return Finding("problem", check, cause, remedy=remedy or None)
 
 
 def _show(findings: list[Finding]) -> None:
@@ -77,4 +77,4 @@ def _show(findings: list[Finding]) -> None:
     terminal.table(["Result", "Check", "Finding"], rows)
     terminal.say()
     for number, remedy in enumerate(remedies, 1):
-        terminal.say(f"[{number}] {remedy}")
+        terminal.tell(f"[{number}] {remedy}")

@@ -2,9 +2,9 @@
 
 import asyncio
 import os
-import re
 import socket
 
+from ..emulator_host import VARIABLE, emulator_host
 from ..testing import Emulator, EmulatorError
 from . import terminal
 from .running import run
@@ -15,9 +15,9 @@ _CHECK_INTERVAL = 1.0
 def serve(port: int | None) -> None:
     """Print the emulator's settings as shell commands, and keep it up until a signal."""
     if (named := _stopped_local_port()) is not None:  # as in a shell that used an emulator which has since ended
-        del os.environ["PUBSUB_EMULATOR_HOST"]
+        del os.environ[VARIABLE]
         port = port or named
-    external = bool(os.environ.get("PUBSUB_EMULATOR_HOST", "").strip())
+    external = emulator_host() is not None
     emulator = Emulator(port=port, download=True)
     if not external:
         terminal.note("Starting Google's Pub/Sub emulator...")
@@ -30,11 +30,14 @@ def serve(port: int | None) -> None:
 
 
 def _stopped_local_port() -> int | None:
-    named = re.fullmatch(r"(?:127\.0\.0\.1|localhost):(\d{1,5})", os.environ.get("PUBSUB_EMULATOR_HOST", "").strip())
-    if named is None or int(named[1]) > 65535:
+    named = emulator_host()
+    if named is None or named.address not in ("127.0.0.1", "localhost", "::1"):
         return None
-    with socket.socket() as probe:
-        return int(named[1]) if probe.connect_ex(("127.0.0.1", int(named[1]))) else None
+    try:
+        socket.create_connection(named).close()
+    except OSError:
+        return named.port
+    return None
 
 
 def _print_settings(host: str) -> None:
@@ -45,11 +48,12 @@ def _print_settings(host: str) -> None:
 async def _keep(host: str) -> None:
     terminal.note("It is ready, and Ctrl-C stops it. To use it, run this in another terminal:")
     _print_settings(host)
-    address, _, port = host.rpartition(":")
+    listening = emulator_host(host)
+    assert listening is not None
     while True:
         await asyncio.sleep(_CHECK_INTERVAL)
         try:
-            _, connection = await asyncio.open_connection(address, int(port))
+            _, connection = await asyncio.open_connection(*listening)
         except ConnectionRefusedError:
             raise EmulatorError(f"The emulator at {host} has died, and its state is lost. Start it again.") from None
         connection.close()

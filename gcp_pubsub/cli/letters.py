@@ -1,13 +1,12 @@
-"""`dead-letters` and `redrive`."""
+"""`dead-letters`, `redrive` and `discard`."""
 
-import base64
 import contextlib
+import sys
 
-from ..delivery.bus import Bus
+from ..bus import Bus
 from ..errors import AccessError, PubSubError
-from ..event import fields
 from ..reports import DeadLetter
-from . import terminal
+from . import messages, terminal
 from .running import is_google
 
 
@@ -18,10 +17,13 @@ async def list_letters(bus: Bus, topic: str, group: str, limit: int, *, json: bo
             await _warn_if_unknown(bus, topic, group)
     if json:
         terminal.records(map(_record, letters))
+    elif letters and sys.stdout.isatty():
+        for letter in letters:
+            _show(letter)
     elif letters:
         terminal.table(["Id", "Run", "Type", "Attempt", "Last error"], map(_row, letters))
     else:
-        terminal.say(f"No dead letters for group {group!r} of topic {topic!r}.")
+        terminal.tell(f"No dead letters for group {group!r} of topic {topic!r}.")
     if len(letters) == limit:
         terminal.note(f"There may be more than these {limit:,}. Raise --limit to see them.")
 
@@ -34,8 +36,29 @@ async def redrive(bus: Bus, topic: str, group: str, ids: list[str] | None, *, js
     if json:
         terminal.records([{"topic": topic, "group": group, "redriven": count}])
     else:
-        terminal.say(f"Sent {terminal.counted(count, 'dead letter')} back to group {group!r} of topic {topic!r}.")
-    if ids is not None and count < (asked := len(set(ids))):
+        terminal.tell(f"Sent {terminal.counted(count, 'dead letter')} back to group {group!r} of topic {topic!r}.")
+    _check_found(count, ids or [])
+
+
+def consequence(topic: str, group: str, ids: list[str]) -> str:
+    letters = terminal.counted(len(set(ids)), "dead letter")
+    return f"This deletes {letters} of group {group!r} of topic {topic!r} for good: {', '.join(dict.fromkeys(ids))}"
+
+
+async def discard(bus: Bus, topic: str, group: str, ids: list[str], *, json: bool) -> None:
+    async with bus:
+        count = await bus.discard(topic, group, ids)
+        if not count:
+            await _warn_if_unknown(bus, topic, group)
+    if json:
+        terminal.records([{"topic": topic, "group": group, "discarded": count}])
+    else:
+        terminal.tell(f"Deleted {terminal.counted(count, 'dead letter')} of group {group!r} of topic {topic!r}.")
+    _check_found(count, ids)
+
+
+def _check_found(count: int, ids: list[str]) -> None:
+    if count < (asked := len(set(ids))):
         raise PubSubError(f"Found {count} of the {asked} given. `gcp-pubsub dead-letters` lists the ids.")
 
 
@@ -45,7 +68,7 @@ async def _warn_if_unknown(bus: Bus, topic: str, group: str) -> None:
         from ..backends.google.inventory import Project
 
         project = await Project.of(bus)
-        path = project.connection.names.group(topic, group).dead_subscription
+        path = (await project.resources.paths.group(topic, group)).dead_subscription
         with contextlib.suppress(AccessError):  # an operator may be allowed to read letters and nothing else
             if await project.resources.find(path) is None:
                 terminal.note(f"Warning: {path} does not exist. `gcp-pubsub topics` lists the groups.")
@@ -53,11 +76,20 @@ async def _warn_if_unknown(bus: Bus, topic: str, group: str) -> None:
 
 def _record(letter: DeadLetter) -> dict[str, object]:
     if letter.event is None:
-        return {"id": letter.id, "error": letter.error, "event": None, "raw": base64.b64encode(letter.raw).decode()}
-    return {"id": letter.id, "error": letter.error, "event": fields(letter.event), "raw": None}
+        return {"id": letter.id, "error": letter.error, "event": None, "raw": messages.encoded(letter.raw)}
+    return {"id": letter.id, "error": letter.error, "event": messages.record(letter.event), "raw": None}
 
 
 def _row(letter: DeadLetter) -> list[object]:
     if (event := letter.event) is None:
-        return [letter.id, "-", "(no event)", "-", letter.error]
+        return [letter.id, "-", messages.NO_EVENT, "-", letter.error]
     return [letter.id, event.run_id, event.type, event.delivery_attempt, letter.error]
+
+
+def _show(letter: DeadLetter) -> None:
+    if letter.event is None:
+        terminal.block(
+            letter.id, {"type": messages.NO_EVENT, "data": messages.excerpt(letter.raw), "error": letter.error}
+        )
+    else:
+        messages.show(letter.id, letter.event, error=letter.error)

@@ -1,16 +1,18 @@
 """JSON Lines, read as they arrive."""
 
+import base64
 import codecs
 import io
 import json
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from functools import partial
 from typing import Any
 
 from .. import codec
 from ..errors import InvalidEventError
 from ..event import Event
+from ..formats import EVENT, Codec
 from ..threads import run_in_thread
 
 MAX_LINE = 64 * 2**20
@@ -41,16 +43,46 @@ async def read_lines(source: io.FileIO) -> AsyncIterator[list[str]]:
         raise InvalidEventError(f"It is not {encoding.upper()}. Save the file as UTF-8.") from None
 
 
-def parse_line(line: str) -> Event | None:
+def parse_line(line: str, format: Codec = EVENT, attributes: Mapping[str, str] | None = None) -> Event | None:
     """Return a line's event with a new id and time, or `None` if it is blank. Raise unless it can be published."""
     line = line.strip().lstrip("\ufeff")  # files that were joined have a byte order mark each
     if not line:
         return None
     if line == "{" or line.startswith("["):
         raise InvalidEventError("Each line must be one whole JSON object. `jq -c .` or `jq -c '.[]'` makes it so.")
-    event = Event.create(parse_json(line))
-    event.to_json()
+    source = parse_json(line)
+    if type(source) is dict:
+        attributes = {**_take_attributes(source, format), **(attributes or {})}
+        _take_bytes(source, format)
+        if source.get("runId") == source.get("id", "") and format is not EVENT:
+            del source["runId"]  # it had no key
+    event = format.prepare(source, attributes or None)
+    format.encode(event)
     return event
+
+
+def _take_attributes(source: dict[str, Any], format: Codec) -> dict[str, str]:
+    """Undo `messages.record`. In an event that it did not write, `attributes` is a key of the body like any other."""
+    if "raw" in source and source.get("event", "") is None:
+        raise InvalidEventError("It records a message that was no event. Save those with `tail --format bytes --json`.")
+    if format is EVENT and "deliveryAttempt" not in source:
+        return {}
+    attributes = source.pop("attributes", None) or {}
+    if type(attributes) is not dict:
+        raise InvalidEventError("Its 'attributes' must map strings to strings.")
+    if "bodyAttributes" in source:
+        source["attributes"] = source.pop("bodyAttributes")
+    return {name: value for name, value in attributes.items() if not name.startswith("googclient_")}
+
+
+def _take_bytes(source: dict[str, Any], format: Codec) -> None:
+    if format is not EVENT and "dataBase64" in source:
+        try:
+            source["data"] = base64.b64decode(source.pop("dataBase64"), validate=True)
+        except (ValueError, TypeError):
+            raise InvalidEventError("Its 'dataBase64' is not base64.") from None
+    elif format.name == "bytes" and type(source.get("data")) is str:
+        source["data"] = source["data"].encode()
 
 
 def parse_json(text: str) -> Any:

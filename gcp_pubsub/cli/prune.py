@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 from ..backends.google import GoogleCloudPubSub, owner
 from ..backends.google.inventory import Inventory, Project, role_of, short
-from ..backends.google.protos import Message
+from ..backends.google.protos import Proto
 from ..backends.google.resources import CREATED_LABEL
-from ..errors import ConfigurationError
 from . import terminal
 from .running import in_parallel
 
@@ -15,7 +14,7 @@ from .running import in_parallel
 @dataclass
 class _Leftover:
     kind: str
-    resource: Message
+    resource: Proto
     reason: str
     deleted: bool = False
 
@@ -24,8 +23,6 @@ class _Leftover:
 
 
 async def prune(bus: GoogleCloudPubSub, hours: float, *, delete: bool, json: bool) -> None:
-    if not hours >= 0:
-        raise ConfigurationError(f"--older-than takes a number of hours, 0 or more, not {hours:g}.")
     async with bus:
         project = await Project.of(bus)
         inventory = await project.inventory()
@@ -50,7 +47,7 @@ async def prune(bus: GoogleCloudPubSub, hours: float, *, delete: bool, json: boo
         terminal.note(f"Spared {terminal.counted(spared, 'private subscription')} that may be in use.{fate}")
 
 
-def _is_dead(private: Message) -> bool:
+def _is_dead(private: Proto) -> bool:
     """Age proves nothing: the service expires an unread one, so an old one is the likeliest to be in use."""
     return owner.has_ended(private.labels.get(owner.OWNER_LABEL, ""))
 
@@ -60,7 +57,7 @@ async def _bare_topics(project: Project, inventory: Inventory, doomed: set[str],
     prefixes = {project.connection.names.topic(prefix) for prefix in project.config.prefixes}
     found = []
 
-    async def consider(topic: Message) -> None:
+    async def consider(topic: Proto) -> None:
         created = topic.labels.get(CREATED_LABEL, "")
         if (
             role_of(topic)
@@ -69,6 +66,7 @@ async def _bare_topics(project: Project, inventory: Inventory, doomed: set[str],
             and not topic.HasField("message_retention_duration")
             and topic.name not in prefixes
             and topic.name not in inventory.dead_topics
+            and not inventory.has_timers(topic.name)
             and doomed.issuperset(each.name for each in inventory.by_topic.get(topic.name, ()))
             and doomed.issuperset(await project.attached(topic.name))  # which sees other projects' too
         ):

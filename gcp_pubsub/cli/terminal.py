@@ -7,17 +7,22 @@ import os
 import re
 import signal
 import sys
-from collections.abc import Iterable, Sequence
+import textwrap
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TextIO
 
+from ..errors import PubSubError
 from .running import Stopped
 
 if TYPE_CHECKING:
     from rich.progress import Progress
 
 _PASSWORD = re.compile(r"(?<=://)\S*(?=@)|(?<=password=)[^&\s]+")
+_COMMAND = re.compile(r"`[^`]*`")
 _UNLIMITED = 1_000_000
+_LAST_COLUMN = 24
+"""The least width that a table's last column, which folds, is readable at."""
 
 
 def visible(text: str) -> str:
@@ -37,6 +42,21 @@ def say(line: str = "") -> None:
     _write_text(f"{visible(line)}\n")
 
 
+def tell(sentences: str) -> None:
+    """Print prose, which on a terminal breaks between words."""
+    _write_text(f"{_filled(sentences, sys.stdout)}\n")
+
+
+def block(title: str, values: Mapping[str, str]) -> None:
+    """Print a title, and under it each value that is not empty beside its label."""
+    margin = max(map(len, values), default=0)
+    say(title)
+    for label, value in values.items():
+        if value:
+            _write_text(f"{_filled(value, sys.stdout, f'  {label:{margin}}  ')}\n")
+    say()
+
+
 def records(values: Iterable[object]) -> None:
     """Print JSON Lines, in UTF-8 whatever the locale."""
     for value in values:
@@ -44,15 +64,23 @@ def records(values: Iterable[object]) -> None:
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Print columns, which fold to fit a terminal. Elsewhere each row is one line."""
+    """Print a row to a line. On a terminal only the last column folds, so that a name or an id can be copied."""
     from rich.console import Console
     from rich.table import Column, Table
     from rich.text import Text
 
-    grid = Table(*(Column(heading, overflow="fold") for heading in headings), box=None, pad_edge=False)
-    for row in rows:
-        grid.add_row(*(Text(visible(str(cell))) for cell in row))
-    console = Console(width=None if sys.stdout.isatty() else _UNLIMITED)
+    cells = [[visible(str(cell)) for cell in row] for row in rows]
+    width = _width(sys.stdout)
+    *fixed, _ = (max(map(len, column)) + 2 for column in zip(headings, *cells, strict=True))
+    if sum(fixed) + _LAST_COLUMN > width:
+        for title, *rest in cells:
+            block(title, dict(zip(map(str.lower, headings[1:]), rest, strict=True)))
+        return
+    columns = [Column(heading, no_wrap=True) for heading in headings[:-1]]
+    grid = Table(*columns, Column(headings[-1], overflow="fold"), box=None, pad_edge=False)
+    for row in cells:
+        grid.add_row(*map(Text, row))
+    console = Console(width=width)
     with console.capture() as drawn:
         console.print(grid)
     _write_text("".join(f"{line.rstrip()}\n" for line in drawn.get().splitlines()))
@@ -61,11 +89,31 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 def note(line: str) -> None:
     """Print to standard error, with any URL's password hidden."""
     with contextlib.suppress(OSError):  # a closed terminal must not cut a cleanup short
-        print(visible(_PASSWORD.sub("***", line)), file=sys.stderr, flush=True)
+        print(_filled(_PASSWORD.sub("***", line), sys.stderr), file=sys.stderr, flush=True)
 
 
 def complain(message: str) -> None:
     note(f"Error: {message}")
+
+
+def screen() -> TextIO | None:
+    """Return where a person would read a question, or `None` for a script: one that feeds or captures the command."""
+    if sys.stdin is None or not sys.stdin.isatty():
+        return None
+    return next((stream for stream in (sys.stderr, sys.stdout) if stream.isatty()), None)
+
+
+def confirm(consequence: str, *, yes: bool) -> None:
+    """Say what is about to happen. On a terminal, without `yes`, raise unless the answer is yes."""
+    if yes or (stream := screen()) is None:
+        note(consequence)
+        return
+    print(f"{_filled(consequence, stream)}\nGo on? [y/N] ", end="", file=stream, flush=True)
+    answer = sys.stdin.buffer.readline()
+    if not answer.endswith(b"\n"):
+        print(file=stream)
+    if answer.strip().lower() not in (b"y", b"yes"):
+        raise PubSubError("Not confirmed, so nothing was changed.")
 
 
 def progress() -> "Progress":
@@ -89,6 +137,21 @@ class LogLines(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         note(f"{record.levelname.capitalize()}: {record.getMessage()}")
+
+
+def _width(stream: TextIO) -> int:
+    return (os.get_terminal_size(stream.fileno()).columns or 80) if stream.isatty() else _UNLIMITED
+
+
+def _filled(text: str, stream: TextIO, label: str = "") -> str:
+    """Break lines for a terminal, but never within a word or a `command`, which may be copied."""
+    text, width = visible(text), _width(stream)
+    if len(label + text) <= width or width == _UNLIMITED:
+        return label + text
+    unbreakable = _COMMAND.sub(lambda command: command[0].replace(" ", "\0"), text)
+    wrapper = textwrap.TextWrapper(width, break_long_words=False, break_on_hyphens=False)
+    wrapper.initial_indent, wrapper.subsequent_indent = label, " " * len(label)
+    return wrapper.fill(unbreakable).replace("\0", " ")
 
 
 def _timestamp(moment: datetime) -> str:

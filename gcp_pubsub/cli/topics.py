@@ -5,13 +5,14 @@ from typing import Any
 
 from ..backends.google import GoogleCloudPubSub
 from ..backends.google.inventory import Inventory, Project, group_of, role_of, short
-from ..backends.google.protos import Message
+from ..backends.google.protos import Proto
 from ..backends.google.resources import DELETED_TOPIC
 from . import terminal
+from .times import spelled
 
-_DAY = 86_400
-_DEFAULT_RETENTION = 7 * _DAY
-_DEFAULT_EXPIRY = 31 * _DAY
+DAY = 86_400
+_DEFAULT_RETENTION = 7 * DAY
+_DEFAULT_EXPIRY = 31 * DAY
 
 Record = dict[str, Any]
 
@@ -28,22 +29,27 @@ async def list_topics(bus: GoogleCloudPubSub, *, json: bool) -> None:
         terminal.say(f"There are no topics in {project.path}.")
 
 
-def expiry_of(subscription: Message) -> int | None:
+def expiry_of(subscription: Proto) -> int | None:
     """Return after how many idle seconds the service deletes a subscription. An empty policy is never."""
     if not subscription.HasField("expiration_policy"):
         return _DEFAULT_EXPIRY
     return int(subscription.expiration_policy.ttl.seconds) or None
 
 
+def retention_of(subscription: Proto) -> int:
+    return int(subscription.message_retention_duration.seconds) or _DEFAULT_RETENTION
+
+
 def days(seconds: int) -> str:
-    return f"{seconds / _DAY:.3g} day{'' if seconds == _DAY else 's'}"
+    return spelled(seconds) if seconds < DAY else f"{seconds / DAY:.3g} day{'' if seconds == DAY else 's'}"
 
 
 def _topics(inventory: Inventory) -> Iterator[Record]:
-    """A group's dead-letter topic is one of its settings, and no topic of its own."""
-    parking = {group.dead_letter_policy.dead_letter_topic for group in inventory.groups}
+    """A group's dead-letter topic and a topic's timers are settings, and no topics of their own."""
     for path in sorted({*inventory.topics, *inventory.by_topic} - {DELETED_TOPIC}):
-        if path in parking and short(path).endswith(".dead"):
+        if path in inventory.dead_topics and short(path).endswith(".dead"):
+            continue
+        if path in inventory.timers and path.endswith(".timers") and path.removesuffix(".timers") in inventory.topics:
             continue
         topic, subscriptions = inventory.topics.get(path), inventory.by_topic.get(path, [])
         groups = [_group(each) for each in subscriptions if role_of(each) != "private"]
@@ -52,10 +58,12 @@ def _topics(inventory: Inventory) -> Iterator[Record]:
             "managed": topic is not None and bool(role_of(topic)),
             "watchers": len(subscriptions) - len(groups),
             "groups": groups,
-        }
+        } | _those_set(
+            timers=inventory.has_timers(path), retentionSeconds=topic and topic.message_retention_duration.seconds
+        )
 
 
-def _group(subscription: Message) -> Record:
+def _group(subscription: Proto) -> Record:
     return {
         "group": group_of(subscription),
         "subscription": short(subscription.name),
@@ -64,14 +72,21 @@ def _group(subscription: Message) -> Record:
         "ordered": subscription.enable_message_ordering,
         "exactlyOnce": subscription.enable_exactly_once_delivery,
         "deadLetterTopic": subscription.dead_letter_policy.dead_letter_topic or None,
-        "retentionSeconds": subscription.message_retention_duration.seconds or _DEFAULT_RETENTION,
+        "retentionSeconds": retention_of(subscription),
         "expirySeconds": expiry_of(subscription),
-    }
+    } | _those_set(filter=subscription.filter)
+
+
+def _those_set(**settings: object) -> Record:
+    return {name: value for name, value in settings.items() if value}
 
 
 def _rows(topic: Record) -> Iterator[list[object]]:
-    if not topic["groups"]:
-        yield [topic["topic"], topic["watchers"], "-", ""]
+    own = ["timers"] if "timers" in topic else []
+    if "retentionSeconds" in topic:
+        own.append(f"keeps acked events for {days(topic['retentionSeconds'])}")
+    if own or not topic["groups"]:
+        yield [topic["topic"], topic["watchers"], "-", ", ".join(own)]
     for group in topic["groups"]:
         settings = [
             "push" if group["push"] else "pull",
@@ -81,6 +96,7 @@ def _rows(topic: Record) -> Iterator[list[object]]:
             not group["deadLetterTopic"] and "no dead-letter policy",
             group["expirySeconds"] and f"expires when idle for {days(group['expirySeconds'])}",
             not group["managed"] and "made elsewhere",
+            "filter" in group and f"filter: {group['filter']}",
         ]
         name = group["group"] or f"({group['subscription']})"
         yield [topic["topic"], topic["watchers"], name, ", ".join(str(setting) for setting in settings if setting)]

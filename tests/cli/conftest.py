@@ -1,10 +1,12 @@
 import asyncio
 import json
 import os
+import pty
 import secrets
 import signal
 import sys
 import tempfile
+import termios
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,6 +53,19 @@ class Command:
         )
         self.processes.append(process)
         return process
+
+    async def on_terminal(self, *args, answer=b"", **options):
+        """Run on a terminal of 80 columns, where `answer` is typed. `out` is all that the terminal shows."""
+        screen, terminal = pty.openpty()
+        try:
+            termios.tcsetwinsize(terminal, (24, 80))
+            os.write(screen, answer)
+            result = await self(*args, stdin=terminal, stdout=terminal, stderr=terminal, input=None, **options)
+            os.set_blocking(screen, False)
+            return Result(result.status, os.read(screen, 65536).decode(), "")
+        finally:
+            os.close(screen)
+            os.close(terminal)
 
     async def tail(self, *args, **options):
         process = await self.start("tail", *args, **options)

@@ -84,3 +84,47 @@ def test_nearness_to_the_limit_is_a_problem():
     [far], [near] = (checkups.limits(Inventory(dict.fromkeys(range(count)), [])) for count in (7_999, 8_000))
     assert (far.level, near.level) == ("ok", "problem")
     assert near.message == "The project has 8,000 topics, of at most 10,000."
+
+
+async def test_a_name_that_another_topic_and_group_spell_is_a_problem(cli, service, double_url):
+    """With create=False, a worker of `orders` in the group `eu-billing` would take the events of `orders-eu`."""
+    async with connect(double_url) as bus:
+        await bus.init("orders", "workers")
+        await bus.init("orders-eu", "billing")
+    accepted = {"gcp-pubsub-ambiguous": "ok"}
+    service.create_subscription(f"{PROJECT}/subscriptions/orders-eu-audit", f"{TOPIC}-eu", labels=accepted)
+
+    [finding] = [each for each in (await cli("doctor", "--json", url=double_url)).records if each["check"] == "names"]
+    assert (finding["level"], finding["resource"]) == ("problem", f"{PROJECT}/subscriptions/orders-eu-billing")
+    assert "group eu-billing of topic orders" in finding["message"]
+
+
+async def test_timers_that_are_missing_or_would_be_lost_are_problems(cli, service, double_url):
+    url = f"{double_url}&timers=fine,a b,unread,orphan"
+    async with connect(url) as bus:
+        for topic in ("fine", "a b", "unread", "orphan"):
+            await bus.init(topic)
+    topics, subscriptions = f"{PROJECT}/topics", f"{PROJECT}/subscriptions"
+    service.delete_subscription(f"{subscriptions}/unread.timers")
+    service.delete_topic(f"{topics}/orphan.timers")
+    service.create_topic(f"{topics}/careless.timers")
+    service.create_subscription(f"{subscriptions}/careless.timers", f"{topics}/careless.timers")
+    service.create_topic(f"{topics}/egg.timers")  # only a name
+
+    found = problems(await cli("doctor", "--json", url=f"{double_url}&timers=absent"))
+    assert {resource for check, resource in found if check == "timers"} == {
+        f"{topics}/absent.timers",
+        f"{topics}/orphan.timers",
+        f"{topics}/unread.timers",
+        f"{subscriptions}/careless.timers",
+    }
+    assert "--expiration-period=never" in found["timers", f"{subscriptions}/careless.timers"]
+
+
+async def test_any_subscriptions_dead_letter_topic_needs_a_subscriber(cli, service, double_url):
+    theirs, failures = f"{PROJECT}/subscriptions/thumbnails", f"{PROJECT}/topics/failures"
+    service.create_topic(TOPIC)
+    service.create_topic(failures)
+    service.create_subscription(theirs, TOPIC, dead_letter_policy={"dead_letter_topic": failures})
+    found = problems(await cli("doctor", "--json", url=double_url))
+    assert set(found) == {("dead-letters", theirs), ("grants", theirs), ("grants", failures)}

@@ -108,3 +108,20 @@ async def test_a_viewer_can_list_but_not_delete(cli, service, double_url):
         "bare    0         -",
         f"orders  0         (audit)  {settings}",
     ]
+
+
+async def test_topics_shows_filters_and_timers_and_prune_spares_a_topic_that_timers_wait_for(cli, service, double_url):
+    async with connect(double_url, timers=["jobs", "a b"]) as bus:
+        await bus.subscribe("orders", print, group="eu", filter={"region": "eu"})
+        for name in ("jobs", "a b", "bare"):
+            await bus.init(name)
+    jobs, orders = (
+        record
+        for record in (await cli("topics", "--json", url=double_url)).records
+        if record["topic"].startswith(("jobs", "orders"))
+    )
+    assert (jobs["timers"], "timers" in orders) == (True, False)
+    assert orders["groups"][0]["filter"] == 'attributes.region = "eu"'
+
+    pruned = await cli("prune", "--older-than", "0s", "--json", url=double_url)
+    assert [record["name"] for record in pruned.records] == [topic("bare")]

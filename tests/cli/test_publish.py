@@ -110,3 +110,29 @@ async def test_progress_is_drawn_on_a_terminal_only(cli):
         os.close(terminal)
     assert drawn.out == plain.out == "Published 10 events to 't'.\n"
     assert plain.err == ""
+
+
+async def test_a_foreign_format_sends_exactly_the_data_and_the_attributes(cli, service, double_url):
+    topic, reader = f"{PROJECT}/topics/orders", f"{PROJECT}/subscriptions/reader"
+    service.create_topic(topic)
+    service.create_subscription(reader, topic)
+    publish = "publish", "orders", "--attribute", "q=a=b", "--format"
+    plain, text, file = await asyncio.gather(
+        cli(*publish, "JSON", "--data", '{"sku": 7}', url=double_url),
+        cli(*publish, "bytes", "--data", "héllo", url=double_url),
+        cli(
+            *publish, "json", "--file", "-", input=b'{"data": 1, "attributes": {"n": "1"}}\n{"sku": 7}', url=double_url
+        ),
+    )
+    assert (plain.status, text.status) == (0, 0)
+    assert file.failure().startswith("Error: Line 2: ")
+    assert {message.data: dict(message.attributes) for message in service.messages(reader)} == {
+        b'{"sku":7}': {"q": "a=b"},
+        "héllo".encode(): {"q": "a=b"},
+        b"1": {"n": "1", "q": "a=b"},
+    }
+
+
+def test_an_events_own_key_named_attributes_stays_in_its_body():
+    event = lines.parse_line('{"type": "a", "run_id": "1", "attributes": {"size": "XL"}}')
+    assert (event.extra, event.attributes) == ({"attributes": {"size": "XL"}}, {})

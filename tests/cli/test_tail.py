@@ -79,3 +79,43 @@ async def test_it_ends_when_its_topic_is_cleared(cli, service, double_url):
         await bus.clear_topic("orders")
     result = await cli.finish(tail)
     assert (result.status, result.err) == (0, "Topic 'orders' was cleared.\n")
+
+
+async def test_it_shows_any_message_and_selects_by_attribute(cli, service, double_url):
+    text = await cli.tail("orders", "--attribute", "k=a", "--attribute", "k=b", url=double_url)
+    for body, value in [(b"left out", "c"), (b"\xff\x1b[2J", "a"), (b'{"type": "t", "runId": "r"}', "b")]:
+        service.publish(f"{PROJECT}/topics/orders", body, attributes={"k": value}, ordering_key="r")
+    lines = [(await text.stdout.readline()).decode().partition("  ")[2] for _ in range(2)]
+    assert lines == ["r  (no event)  k=a  \\xff\\u001b[2J\n", "r  t  k=b\n"]
+    assert (await cli.stop(text)).err == ""
+
+
+@pytest.mark.parametrize(
+    ("format", "event"),
+    [
+        ("event", {"type": "t", "run_id": "r", "data": 1, "attributes": "in the body"}),
+        ("json", {"data": {"sku": 7}}),
+        ("bytes", {"type": "t", "run_id": "r", "data": b"\xff\x00"}),
+        ("cloudevents", {"type": "t", "source": "/shop", "data": b"\xff"}),
+    ],
+)
+async def test_its_json_is_published_again_as_it_was_in_every_format(cli, own_redis_url, format, event):
+    handled = []
+    async with connect(own_redis_url) as bus:
+        await bus.subscribe("orders", handled.append, format=format)
+        tail = await cli.tail("orders", "--format", format, "--json", url=own_redis_url)
+        await bus.publish("orders", event, format=format, attributes={"region": "eu"})
+        line = await tail.stdout.readline()
+        await cli.stop(tail)
+        assert json.loads(line)["attributes"]["region"] == "eu"
+        again = await cli("publish", "orders", "--format", format, "--file", "-", input=line, url=own_redis_url)
+        assert again.status == 0, again
+        await until(lambda: len(handled) == 2)
+
+    def content(event):
+        described = {name: value for name, value in event.attributes.items() if name not in ("ce-id", "ce-time")}
+        extra = {name: value for name, value in event.extra.items() if name != "time"}
+        return event.type, event.run_id.replace(event.id, ""), event.data, extra, described
+
+    assert content(handled[0]) == content(handled[1])
+    assert handled[0].id != handled[1].id

@@ -31,6 +31,15 @@ TOPIC_IDS = {
     "шаги": "x---54b3dc1e3f3df1f3",
     "cafe\u0301": "caf--850f7dc43910ff89",  # the id of the composed form
 }
+FILTERS = {
+    "either": ({"region": ["us", "eu", "us"]}, 'attributes.region = "eu" OR attributes.region = "us"'),
+    "both": (
+        {"b.c": ["é", "Z", ""], "OR": ['\\"\n${x}%s'], "_a-1": ["<&>"]},
+        r'attributes."OR" = "\\\"\u000a${x}%s" AND attributes._a-1 = "<&>" AND '
+        '(attributes."b.c" = "" OR attributes."b.c" = "Z" OR attributes."b.c" = "é")',
+    ),
+}
+DECOMPOSED = "cafe\u0301"
 FOREIGN = "projects/other/topics/feed"
 
 
@@ -42,10 +51,12 @@ def topics_pushing_to(endpoint):
         "push": {"push": {"endpoint": endpoint}},
         "tuned": {"push": {"endpoint": endpoint, "ack_deadline": 30}, "retry": {"min_delay": 10, "max_delay": 600}},
         '${x} "y"': {},
+        **{name: {"filter": wanted} for name, (wanted, _) in FILTERS.items()},
     }
     return {name: {} for name in TOPIC_IDS} | {
         "jobs": {"groups": jobs},
-        "шаги": {"groups": {"w 1": {}}},
+        "шаги": {"groups": {"w 1": {}}, "timers": True, "retention": 3600},
+        DECOMPOSED: {"groups": {DECOMPOSED: {}}},
         "workflows": {"groups": {"workers": {"push": {"endpoint": endpoint, "service_account": ACCOUNT}}}},
         "ab": {"groups": {"g": {}}},
         "t" * 253: {"groups": {"g": {}}},
@@ -117,6 +128,8 @@ def test_names_settings_and_outputs(applied, api):
         ("jobs", '${x} "y"', "jobs--x-y--669b18f50f925ed7", "jobs--x-y-.dead-3900efaf78aa4e5f", {}),
         ("шаги", "w 1", "x---w-1-0baab7f5e9c4d599", "x---w-1.dead-7d47b32c9dc6a7f7", {}),
         ("workflows", "workers", "workflows-workers", "workflows-workers.dead", signed),
+        *(("jobs", name, f"jobs-{name}", f"jobs-{name}.dead", {"filter": text}) for name, (_, text) in FILTERS.items()),
+        ("caf\u00e9", "caf\u00e9", "caf--caf--8da5fca69f7ef543", "caf--caf-.dead-e1c37146d023eccd", {}),
         ("ab", "g", "ab-g", "ab-g.dead", {}),
         ("t" * 253, "g", "t" * 253 + "-g", "t" * 200 + "-4e50647c4482e0e7", {}),
         ("existing", "g", "existing-g", "existing-g.dead", {}),
@@ -132,7 +145,10 @@ def test_names_settings_and_outputs(applied, api):
     labelled = {"labels": {"team": "core", "goog-terraform-provisioned": "true"}}
     kept = {"ackDeadlineSeconds": 60, "messageRetentionDuration": "604800s", "expirationPolicy": {}, "pushConfig": {}}
     expected_topics = dict.fromkeys(topic_ids.values(), labelled) | {"existing": {}}
-    expected_subscriptions = {}
+    expected_topics[TOPIC_IDS["шаги"]] = labelled | {"messageRetentionDuration": "3600s"}
+    timers = "x--.timers-55a19552f3ba62d6"
+    expected_topics[timers] = labelled
+    expected_subscriptions = {timers: labelled | kept | {"topic": prefix + timers, "ackDeadlineSeconds": 20}}
     for topic, group, id, dead_id, particular in groups:
         settings = {
             "topic": topic_paths[topic],
@@ -159,13 +175,16 @@ async def test_the_library_makes_the_same_from_the_same_input(applied, api, pubs
     for name, topic in applied.topics.items():
         for group, settings in topic.get("groups", {None: {}}).items():
             options = {key: settings[key] for key in ("ordering", "exactly_once") if key in settings}
+            options |= {"timers": [name] if topic.get("timers") else [], "retention": topic.get("retention")}
             if "push" in settings:
                 options["push"] = PushOptions(**settings["push"], verify=False, certs_url=applied.server.url)
             async with GoogleCloudPubSub(project, emulator_host=pubsub_emulator.host, **options) as bus:
                 if "retry" in settings:
                     await bus.subscribe(name, print, group=group, retry=RetryPolicy(**settings["retry"]))
+                elif "filter" in settings:
+                    await bus.subscribe(name, print, group=group, filter=settings["filter"])
                 else:
-                    await bus.init(nfc(name), group)  # Terraform composes accents, and the library does not
+                    await bus.init(nfc(name), group and nfc(group))  # as Terraform composes them
 
     def comparable(project):
         found = everything(api, project)
@@ -178,11 +197,22 @@ async def test_the_library_makes_the_same_from_the_same_input(applied, api, pubs
     assert comparable(project) == terraforms
 
 
-async def test_a_name_with_decomposed_accents_fails_loudly(applied, pubsub_emulator):
-    async with connect(applied.outputs["url"], emulator_host=pubsub_emulator.host) as bus:
-        await bus.publish("caf\u00e9", {"type": "found", "run_id": "run"})
+async def test_a_name_that_terraform_composes_is_found_as_the_application_writes_it(applied, pubsub_emulator):
+    calls = []
+
+    def handle(event):
+        calls.append(event.type)
+        if len(calls) == 1:
+            raise Reject("once")
+
+    async with connect(applied.outputs["url"], emulator_host=pubsub_emulator.host, on_error=lambda error: None) as bus:
+        await bus.publish(DECOMPOSED, {"type": "found", "run_id": "run"})
+        await bus.subscribe(DECOMPOSED, handle, group=DECOMPOSED)
+        await until(lambda: bus.dead_letters(DECOMPOSED, DECOMPOSED, limit=1))
+        assert await bus.redrive(DECOMPOSED, DECOMPOSED) == 1
+        await until(lambda: calls == ["found", "found"])
         with pytest.raises(NotFoundError):
-            await bus.publish("cafe\u0301", {"type": "lost", "run_id": "run"})
+            await bus.publish("the\u0301", {"type": "lost", "run_id": "run"})
 
 
 async def test_a_workflow_runs_by_pull_and_clear_topic_leaves_the_resources_alone(applied, api, pubsub_emulator):
@@ -200,7 +230,7 @@ async def test_a_workflow_runs_by_pull_and_clear_topic_leaves_the_resources_alon
 
     url = applied.outputs["groups"][topic][group]["url"]
     async with connect(url, emulator_host=pubsub_emulator.host) as bus:
-        await bus.publish(topic, {"type": "step", "run_id": "run", "data": 1})
+        await bus.publish(topic, {"type": "step", "run_id": "run", "data": 1}, delay=0.2)
         await bus.subscribe(topic, step, group=group)
         [letter] = await until(lambda: bus.dead_letters(topic, group, limit=1))
         assert letter.error == "not yet"

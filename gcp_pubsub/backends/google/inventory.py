@@ -2,52 +2,91 @@
 
 import asyncio
 import contextlib
+import re
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Self
 
 from ...callback import logger
 from ...errors import NotFoundError
 from . import protos
 from .bus import GoogleCloudPubSub
-from .protos import Message
+from .protos import Proto
 from .resources import DELETED_TOPIC, LABEL
 
 _LEAVING_PATIENCE = 8.0
+_HASH = re.compile(r"-[0-9a-f]{16}\Z")
 
 
 def short(path: str) -> str:
     return path.rpartition("/")[2]
 
 
-def role_of(resource: Message) -> str:
+def role_of(resource: Proto) -> str:
     """Return what this library made a topic or subscription for, or nothing if it did not make it."""
     return str(resource.labels.get(LABEL, ""))
 
 
-def group_of(subscription: Message) -> str | None:
+def group_of(subscription: Proto) -> str | None:
     """Return the group that a subscription's name spells, whoever made it."""
     name, stem = short(subscription.name), f"{short(subscription.topic)}-"
     return name.removeprefix(stem) if name.startswith(stem) and role_of(subscription) in ("", "group") else None
+
+
+def _stem(path: str) -> str:
+    """Return what a resource's id shows of its name, which is all of it unless it had to be hashed."""
+    return _HASH.sub("", short(path))
 
 
 @dataclass
 class Inventory:
     """A project's resources, as two listings found them. Other projects' subscriptions are not among them."""
 
-    topics: dict[str, Message]
-    subscriptions: list[Message]
-    by_topic: dict[str, list[Message]] = field(init=False, default_factory=dict)
+    topics: dict[str, Proto]
+    subscriptions: list[Proto]
+    by_topic: dict[str, list[Proto]] = field(init=False, default_factory=dict)
     dead_topics: set[str] = field(init=False)
     """Where some subscription parks its dead letters."""
+    timers: set[str] = field(init=False)
+    """The topics where delayed events wait, also one of which only the subscription is left."""
 
     def __post_init__(self) -> None:
         for subscription in self.subscriptions:
             self.by_topic.setdefault(subscription.topic, []).append(subscription)
         self.dead_topics = {each.dead_letter_policy.dead_letter_topic for each in self.subscriptions} - {""}
+        self.timers = {
+            topic
+            for each in self.subscriptions
+            if (topic := each.name.replace("/subscriptions/", "/topics/")) == each.topic or each.topic == DELETED_TOPIC
+            if role_of(each) == "timers" or (not role_of(each) and _stem(each.name).endswith(".timers"))
+        }
+
+    @cached_property
+    def bare_timers(self) -> set[str]:
+        """The timers' topics that have lost their subscription."""
+        stems = {f"{_stem(path)}.timers" for path in self.topics}
+        return {
+            path
+            for path, topic in self.topics.items()
+            if path not in self.timers
+            if role_of(topic) == "timers" or (not role_of(topic) and path not in self.by_topic and _stem(path) in stems)
+        }
+
+    def has_timers(self, topic_path: str) -> bool:
+        return f"{_stem(topic_path)}.timers" in self._timer_stems
+
+    @cached_property
+    def _timer_stems(self) -> set[str]:
+        return set(map(_stem, self.timers))
 
     @property
-    def groups(self) -> list[Message]:
+    def lasting(self) -> list[Proto]:
+        """The subscriptions that have a topic, but for those of single processes."""
+        return [each for each in self.subscriptions if each.topic != DELETED_TOPIC and role_of(each) != "private"]
+
+    @property
+    def groups(self) -> list[Proto]:
         return [
             each
             for each in self.subscriptions
@@ -90,21 +129,25 @@ class Project:
         return Inventory({topic.name: topic for topic in topics}, sorted(subscriptions, key=lambda each: each.name))
 
     async def attached(self, topic: str) -> list[str]:
-        return await self.resources.attached(self.connection.names.topic(topic))
+        return await self.resources.attached(await self.resources.paths.topic(topic))
 
-    async def topic(self, path: str) -> Message | None:
+    async def remains(self, topic: str) -> list[str]:
+        """Return the subscriptions of a topic and of its timers."""
+        _, timers = await self.resources.paths.timers(topic)
+        return await self.attached(topic) + ([] if await self.resources.find(timers) is None else [timers])
+
+    async def topic(self, path: str) -> Proto | None:
         try:
             return await self.connection.call(protos.GET_TOPIC, topic=path)
         except NotFoundError:
             return None
 
-    async def delete_if_bare(self, seen: Message) -> bool:
+    async def delete_if_bare(self, seen: Proto) -> bool:
         """Delete a topic unless it has been replaced or changed since it was `seen`, or anything subscribes to it."""
         now = await self.topic(seen.name)
         if now is None or now.labels != seen.labels or await self.resources.attached(seen.name):
             return False
-        with contextlib.suppress(NotFoundError):
-            await self.connection.call(protos.DELETE_TOPIC, topic=seen.name)
+        await self.resources.delete_topic(seen.name)
         return True
 
     @contextlib.asynccontextmanager

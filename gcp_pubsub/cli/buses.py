@@ -1,0 +1,62 @@
+"""From `--url` and `--cache` to the bus that a command needs."""
+
+import os
+import socket
+from typing import TYPE_CHECKING, Any
+from urllib.parse import parse_qsl, urlencode
+
+from ..errors import ConfigurationError, UnavailableError
+from ..url import connect
+
+if TYPE_CHECKING:
+    from ..backends.google import GoogleCloudPubSub
+    from ..bus import Bus
+
+URL_VARIABLE = "PUBSUB_URL"
+FORMS = "gcp://project, redis://host:port, unix:///path or memory://"
+
+
+def any_bus(url: str, **options: Any) -> "Bus":
+    if not url.strip():
+        raise ConfigurationError(f"No bus is named. Give --url or set {URL_VARIABLE}: {FORMS}.")
+    return connect(url, **options)
+
+
+def live_bus(url: str) -> "Bus":
+    """Alone on a socket, a command would become its broker, and report success for what ends with it."""
+    from ..backends.unix import UnixSocketPubSub
+
+    bus = any_bus(url)
+    if isinstance(bus, UnixSocketPubSub):
+        with socket.socket(socket.AF_UNIX) as probe:
+            if problem := probe.connect_ex(str(bus._path)):
+                raise UnavailableError(
+                    f"No process serves the socket {str(bus._path)!r} ({os.strerror(problem)}). "
+                    "Check the path, or start your program first."
+                )
+    return bus
+
+
+def google_bus(url: str, **options: Any) -> "GoogleCloudPubSub":
+    from ..backends.google import GoogleCloudPubSub
+
+    bus = any_bus(url, **options)
+    if not isinstance(bus, GoogleCloudPubSub):
+        raise ConfigurationError("This command is for Google Cloud Pub/Sub only. Give a URL like gcp://my-project.")
+    return bus
+
+
+def cached(bus: "Bus", cache: str | None) -> "Bus":
+    """Wrap a bus in the Redis cache at that URL, whose `key_prefix` parameter is the wrapper's."""
+    if cache is None:
+        return bus
+    address, _, query = cache.strip().partition("?")
+    if not address.lower().startswith("redis"):
+        raise ConfigurationError("--cache takes a RedisServerCache's URL, such as redis://host:port.")
+
+    from ..backends.caching import with_caching
+    from ..backends.redis import RedisServerCache
+
+    parameters = dict(parse_qsl(query, keep_blank_values=True))
+    options: dict[str, Any] = {"key_prefix": parameters.pop("key_prefix")} if "key_prefix" in parameters else {}
+    return with_caching(bus, RedisServerCache(f"{address}?{urlencode(parameters)}".rstrip("?")), **options)

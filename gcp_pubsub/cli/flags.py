@@ -1,0 +1,59 @@
+"""The flags that several commands take."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from ..errors import ConfigurationError
+from ..filters import Filter
+from .buses import FORMS, URL_VARIABLE
+
+if TYPE_CHECKING:
+    from ..formats import Codec
+
+_FORMATS = "event, json, bytes or cloudevents"
+
+Url = Annotated[str, Option("--url", envvar=URL_VARIABLE, metavar="URL", help=f"The bus: {FORMS}.")]
+GoogleUrl = Annotated[str, Option("--url", envvar=URL_VARIABLE, metavar="URL", help="The project, as gcp://project.")]
+Cache = Annotated[str | None, Option("--cache", metavar="URL", help="The caching wrapper's Redis.")]
+Json = Annotated[bool, Option("--json", help="Print JSON Lines.")]
+Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask first.")]
+Topic = Annotated[str, Argument(metavar="TOPIC", help="The topic's name.")]
+Group = Annotated[str, Option("--group", metavar="GROUP", help="The group's name.")]
+Limit = Annotated[int, Option("--limit", metavar="N", min=1, help="List at most this many.")]
+Format = Annotated[str | None, Option("--format", metavar="NAME", help=f"The body's format: {_FORMATS}.")]
+Wanted = Annotated[list[str] | None, Option("--attribute", metavar="K=V", help="Only with this attribute. Repeatable.")]
+
+
+def codec_of(name: str | None) -> "Codec | None":
+    from .. import formats
+
+    if name is None:
+        return None
+    if (codec := formats.named(name.strip().lower())) is None:
+        raise ConfigurationError(f"--format takes {_FORMATS}, not {name[:40]!r}.")
+    return codec
+
+
+def attributes_of(pairs: Iterable[str] | None) -> dict[str, str]:
+    """Return what `--attribute` sets on an event."""
+    grouped = _grouped(pairs)
+    if twice := [name for name, values in grouped.items() if len(values) > 1]:
+        raise ConfigurationError(f"--attribute gives {twice[0]!r} two values. An attribute has one.")
+    return {name: values.pop() for name, values in grouped.items()}
+
+
+def filter_of(pairs: Iterable[str] | None) -> Filter | None:
+    """Return what `--attribute` selects: every name must have one of the values given for it."""
+    return Filter.of(_grouped(pairs))
+
+
+def _grouped(pairs: Iterable[str] | None) -> dict[str, set[str]]:
+    grouped: dict[str, set[str]] = {}
+    for pair in pairs or ():
+        name, equals, value = pair.partition("=")
+        if not (name and equals):
+            raise ConfigurationError(f"--attribute takes NAME=VALUE, such as region=eu, not {pair[:40]!r}.")
+        grouped.setdefault(name, set()).add(value)
+    return grouped

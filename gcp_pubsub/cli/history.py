@@ -1,0 +1,31 @@
+"""`history`."""
+
+from ..bus import Bus
+from ..errors import ConfigurationError
+from . import messages, terminal
+
+_PAGE = 500
+
+
+async def history(bus: Bus, topic: str, offset: int, limit: int | None, *, json: bool) -> None:
+    """Print a page at a time, so that a long log need not fit in memory."""
+    shown, first = 0, offset
+    async with bus:
+        if not bus.supports_offsets:
+            raise ConfigurationError(
+                "This bus keeps no history. If your program wraps it in a cache, give --cache redis://host:port."
+            )
+        while size := _PAGE if limit is None else min(_PAGE, limit - shown):
+            events = await bus.get_history(topic, offset, size)
+            if json:
+                terminal.records(map(messages.record, events))
+            else:
+                messages.show_listed(events)
+            shown += len(events)
+            if len(events) < size or (last := events[-1].index) is None:
+                break
+            offset = last + 1
+    if shown == limit:
+        terminal.note(f"There may be more. Go on with --offset {offset}.")
+    elif not (shown or json):
+        terminal.tell(f"Topic {topic!r} has no history{f' from offset {first}' if first else ''}.")

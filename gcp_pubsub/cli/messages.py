@@ -1,0 +1,127 @@
+"""Showing any message, whether or not it is an event."""
+
+import base64
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from .. import formats
+from ..errors import InvalidEventError
+from ..event import Event, fields
+from ..formats import Codec
+from ..formats.base import foreign_event
+from ..transport import Message
+from . import terminal
+from .times import stamp
+
+NO_EVENT = "(no event)"
+_EXCERPT = 300
+"""How many characters of each body a listing shows."""
+
+
+class Unread(Event, frozen=True):
+    """A message that its format cannot read. `data` is its body, and `extra` has the `error`."""
+
+
+@dataclass(frozen=True)
+class Lenient(Codec):
+    """Reads in the chosen format, or else in the one that a message is known to have. It never fails."""
+
+    chosen: Codec | None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "name", (self.chosen or formats.EVENT).name)
+
+    def encode(self, event: Event) -> Message:
+        return (self.chosen or formats.EVENT).encode(event)
+
+    def _read(self, message: Message) -> Event:
+        try:
+            return (self.chosen or formats.named(message.format) or formats.EVENT)._read(message)
+        except InvalidEventError as error:
+            known = foreign_event(message, "", None)
+            return Unread(
+                "",
+                bytes(message.body),
+                message.key or "",
+                known.id,
+                known.created_at,
+                known.index,
+                known.delivery_attempt,
+                {"error": str(error)},
+                known.attributes,
+            )
+
+
+def record(event: Event) -> dict[str, Any]:
+    """Return what `--json` prints, and `publish --file` reads back."""
+    if isinstance(event, Unread):
+        known = {key: value for key, value in fields(event).items() if key not in ("type", "data")}
+        return known | {"event": None, "raw": encoded(event.data), "attributes": dict(event.attributes)}
+    shown = fields(event)
+    if "attributes" in shown:
+        shown["bodyAttributes"] = shown["attributes"]
+    if isinstance(event.data, bytes):
+        shown |= {"data": None, "dataBase64": encoded(event.data)}
+    return shown | {"attributes": dict(event.attributes)}
+
+
+def encoded(body: bytes) -> str:
+    return base64.b64encode(body).decode()
+
+
+def line(event: Event) -> str:
+    """Return the whole of an event, for a stream of them."""
+    moment = f"{event.created_at.time().isoformat('milliseconds')}Z"
+    return "  ".join(
+        filter(None, [moment, _run(event) or "-", _kind(event), _pairs(event.attributes), _text(event.data)])
+    )
+
+
+def show_listed(events: Iterable[Event]) -> None:
+    for event in events:
+        number = "" if event.index is None else f"#{event.index}  "
+        show(f"{number}{event.id}", event)
+
+
+def show(title: str, event: Event, **more: str) -> None:
+    """Print an event under a title, a field to a line."""
+    terminal.block(
+        title,
+        {
+            "type": _kind(event),
+            "run": _run(event),
+            "time": stamp(event.created_at),
+            "attempt": str(event.delivery_attempt) if event.delivery_attempt > 1 else "",
+            "attributes": _pairs(event.attributes),
+            "data": excerpt(event.data),
+            **more,
+        },
+    )
+
+
+def excerpt(data: object) -> str:
+    text = _text(data)
+    return (
+        text if len(text) <= _EXCERPT else f"{text[:_EXCERPT]}... (--json has {len(text) - _EXCERPT:,} more characters)"
+    )
+
+
+def _kind(event: Event) -> str:
+    return NO_EVENT if isinstance(event, Unread) else event.type or "-"
+
+
+def _run(event: Event) -> str:
+    """A message without a key has its id for a run, which says nothing."""
+    return "" if event.run_id == event.id else event.run_id
+
+
+def _pairs(attributes: Mapping[str, str]) -> str:
+    return " ".join(f"{name}={value}" for name, value in sorted(attributes.items()))
+
+
+def _text(data: object) -> str:
+    """A byte that is no UTF-8 becomes an escape such as `\\xff`."""
+    if isinstance(data, bytes):
+        return data.decode(errors="backslashreplace")
+    return "" if data is None else terminal.as_json(data)

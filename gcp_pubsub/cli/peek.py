@@ -1,0 +1,129 @@
+"""`peek`. It reads a group's feed beside the engine, so that nothing can be acked."""
+
+import asyncio
+from collections.abc import Sequence
+
+from ..bus import Bus
+from ..errors import PubSubError
+from ..filters import Filter
+from ..formats import Codec
+from ..runtime.waiting import Signal
+from ..transport import Feed, Message, Spec, Window
+from . import messages, terminal
+from .running import is_google
+
+_MAX_BYTES = 100 * 2**20
+_QUIET = 0.5
+"""For how many seconds nothing more has come when a look ends."""
+_FIRST_FROM_GOOGLE = 3.0
+"""Google can take seconds to start on a backlog."""
+
+
+async def peek(
+    bus: Bus, topic: str, group: str, limit: int, codec: Codec | None, wanted: Filter | None, *, json: bool
+) -> None:
+    async with bus:
+        bus._runtime.enter()
+        feed = bus._transport.attach(Spec(topic=topic, group=group, start="earliest", peek=True))
+        taken = await _look(feed, limit, _FIRST_FROM_GOOGLE if is_google(bus) else _QUIET)
+    read = map(messages.Lenient(codec).decode, taken)
+    events = [event for event in read if wanted is None or wanted.matches(event.attributes)]
+    if json:
+        terminal.records(map(messages.record, events))
+    elif events:
+        messages.show_listed(events)
+    elif taken:
+        terminal.say(f"None of the first {len(taken):,} has those attributes.")
+    else:
+        terminal.say(f"Saw nothing waiting for group {group!r} of topic {topic!r}.")
+    if len(taken) == limit:
+        terminal.note(f"There may be more than these {limit:,}. Raise --limit to see them.")
+    if is_google(bus):
+        terminal.note(
+            "All was given back. On Google that counts as a delivery attempt of each. "
+            "What a worker holds is not shown, nor is the rest of its run."
+        )
+
+
+async def _look(feed: Feed, limit: int, patience: float) -> list[Message]:
+    """Return the first messages that wait. However it ends, all that was taken is given back."""
+    tray = _Tray(limit)
+    try:
+        try:
+            await feed.start(tray)
+            await tray.fill(patience)
+            await feed.stop()
+        except asyncio.CancelledError:
+            await feed.stop()
+            raise
+    finally:
+        try:
+            if lent := [message for message in tray.taken if message.receipt is not None]:
+                await feed.release(lent)
+        finally:
+            await feed.close()
+    if tray.error is not None:
+        raise tray.error
+    return tray.shown[:limit]
+
+
+class _Tray:
+    """An `Inbox` that only collects."""
+
+    def __init__(self, limit: int) -> None:
+        self.taken: list[Message] = []
+        self.shown: list[Message] = []
+        """Without those that are meant for another group."""
+        self.error: PubSubError | None = None
+        self._room = Window(limit, _MAX_BYTES)
+        self._ended = False
+        self._changed = Signal()
+
+    async def fill(self, patience: float) -> None:
+        """Wait until it is full, or nothing more comes."""
+        while all(self.vacancy) and not self._ended:
+            if not await self._grows(patience):
+                return
+            patience = _QUIET
+
+    async def _grows(self, patience: float) -> bool:
+        count = len(self.taken)
+        await self._changed.until(lambda: len(self.taken) > count or self._ended, patience)
+        return len(self.taken) > count
+
+    def put(self, messages: Sequence[Message]) -> None:
+        self.shown += messages
+        size = sum(len(message.body) for message in messages)
+        self._room = Window(self._room.messages - len(messages), self._room.bytes - size)
+        self.skip(messages)
+
+    def skip(self, messages: Sequence[Message]) -> None:
+        self.taken += messages
+        self._changed.notify()
+
+    @property
+    def vacancy(self) -> Window:
+        return self._room if min(self._room) > 0 else Window(0, 0)
+
+    async def room(self) -> None:
+        await self._changed.until(lambda: all(self.vacancy))
+
+    def trouble(self, error: PubSubError | None, *, quietly: bool = False) -> None:
+        """An outage must not pass for an empty backlog."""
+        self.error = error
+
+    def end(self, error: PubSubError, *, deleted: bool = False) -> None:
+        self.error, self._ended = error, True
+        self._changed.notify()
+
+    def gap(self, error: PubSubError) -> None:
+        terminal.note(f"Warning: {error}")
+
+    def rewind(self) -> None:
+        return
+
+    async def wait_for(self, message: Message) -> None:
+        return
+
+    def revoke(self, message: Message) -> None:
+        return

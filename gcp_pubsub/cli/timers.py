@@ -1,0 +1,22 @@
+"""`timers`."""
+
+from ..errors import ConfigurationError
+from . import terminal
+from .buses import any_bus, google_bus
+from .running import is_google
+
+
+async def fire(url: str, topic: str) -> None:
+    """Fire a topic's delayed events until a signal, or a failure for good."""
+    bus = any_bus(url)
+    if is_google(bus):
+        bus = google = google_bus(url, timers=[topic])
+        starting = google.fire_timers(topic)
+    elif bus._transport.name == "redis":  # where any subscriber fires them
+        starting = bus.subscribe(topic, lambda event: None, format="bytes")
+    else:
+        raise ConfigurationError("Here delays live in a running program, which fires them. Use gcp:// or redis://.")
+    async with bus:
+        await starting
+        terminal.note(f"Firing the timers of {topic!r}. Ctrl-C stops.")
+        await bus._until_stopped()
