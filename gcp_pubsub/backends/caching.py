@@ -281,7 +281,7 @@ class CachingBus(CachingPubSub[Inner], Bus):
     _inner: Any
 
     def __init__(self, inner: Bus, cache: ServerCache, **options: Any) -> None:
-        CachingPubSub.__init__(self, inner, cache, **options)  # type: ignore[arg-type]
+        CachingPubSub.__init__(self, inner, cache, **options)
         self._transport, self._publisher = inner._transport, inner._publisher
 
     # Both go through `_send`.

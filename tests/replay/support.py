@@ -66,3 +66,11 @@ class SlowCache(InMemoryServerCache):
         if self.failures:
             raise self.failures.pop(0)
         return result
+
+
+class FourMethodCache:
+    """A custom cache with none of the optional methods."""
+
+    def __init__(self):
+        logs = InMemoryServerCache()
+        self.append, self.read, self.clear, self.aclose = logs.append, logs.read, logs.clear, logs.aclose

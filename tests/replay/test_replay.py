@@ -228,3 +228,45 @@ async def test_the_last_event_before_a_clear_arrives_and_numbering_restarts(bus)
         await bus.clear_topic("t")
     await bus.flush()
     assert seen.indices == [0, 1, 0, 1]
+
+
+@pytest.mark.parametrize("way", ["local_only", "unwrapped"])
+async def test_an_unstored_event_keeps_its_place_behind_a_long_replay(bus, way):
+    gate, seen = asyncio.Event(), []
+
+    async def callback(event):
+        await gate.wait()
+        seen.append(event.index)
+
+    await publish(bus, LONG)
+    await bus.subscribe_with_replay("t", callback)
+    await (publish(bus, 2, local_only=True) if way == "local_only" else publish(bus.inner, 2))
+    later = await publish(bus, int(way == "local_only"))  # an unwrapped publish has no order with later stored ones
+    gate.set()
+    await bus.flush()
+    assert seen == [*range(LONG), None, None, *(event.index for event in later)]
+
+
+async def test_an_unstored_event_does_not_wait_for_history_that_is_cleared(bus, errors):
+    await publish(bus, LONG)
+    gate, seen = asyncio.Event(), []
+
+    async def callback(event):
+        await gate.wait()
+        seen.append(event.index)
+
+    await bus.subscribe_with_replay("t", callback)
+    await publish(bus, 1, local_only=True)
+    await bus.clear_topic("t")
+    gate.set()
+    await bus.flush()
+    assert (seen, errors.pop().offset) == ([*range(WINDOW), None], 0)
+
+
+async def test_a_changed_copy_of_a_stored_event_is_not_taken_for_it(bus):
+    seen = Collector()
+    await bus.subscribe_with_replay("t", seen)
+    [stored] = await publish(bus, 1)
+    await bus.inner.publish("t", stored.replace(data="changed"))
+    await bus.flush()
+    assert [(event.index, event.data) for event in seen.events] == [(0, 0), (None, "changed")]

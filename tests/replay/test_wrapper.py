@@ -19,8 +19,8 @@ from gcp_pubsub import (
     with_caching,
 )
 from gcp_pubsub.codec import MAX_BYTES
-from gcp_pubsub.runtime.telemetry import Telemetry
 from gcp_pubsub.replay.cache import PAGE_EVENTS
+from gcp_pubsub.runtime.telemetry import Telemetry
 from tests.support.collector import Collector
 from tests.support.waiting import until
 
