@@ -68,6 +68,7 @@ async def test_a_filter_holds_for_a_replay_and_its_holes_are_no_gap(rig):
         for n in numbers:
             await rig.bus.publish(rig.topic, step(n), attributes={"even": str(n % 2 == 0)})
 
+    await rig.bus.init(rig.topic)
     await publish(0, 1, 2, 3)
     await rig.bus.subscribe_with_replay(rig.topic, listener := Listener(), filter={"even": "True"})
     await publish(4, 5, 6)

@@ -30,6 +30,7 @@ async def test_a_limit_that_makes_no_sense_is_refused(rig, limit):
 
 @with_a_log
 async def test_trimming_a_run_leaves_holes_that_are_no_gap(rig):
+    await rig.bus.init(rig.topic)
     await rig.bus.publish_many(rig.topic, [step(n, run=run) for n, run in enumerate("aabaaba")])
     await rig.bus.trim_topic(rig.topic, "a", keep=lambda event: event.data == 4)
     assert [event.index for event in await rig.bus.get_history(rig.topic)] == [2, 4, 5]
