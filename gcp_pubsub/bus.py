@@ -8,7 +8,6 @@ from typing import Any, Literal, Unpack
 from .base import PubSub, check_events, check_history, check_replay, check_trim
 from .callback import Callback, logger
 from .engine.engine import Engine
-from .engine.held import Direct
 from .engine.history import History
 from .engine.host import BusHost
 from .engine.posting import Post, check_time
@@ -27,6 +26,9 @@ from .transport import DeadLetterStore, Log, Seeker, Stored, Transport
 
 class Bus(PubSub):
     """Order, retries, batching, formats and draining, over a `Transport` that moves bytes and receipts."""
+
+    _by_reference = False
+    """Whether subscribers get the publisher's own `data`, not its JSON form."""
 
     def __init__(
         self,
@@ -129,16 +131,12 @@ class Bus(PubSub):
         return self._send_locally(post, events) if post.local_only else self._publisher.send(events, post.pack)
 
     async def _send_locally(self, post: Post, events: Sequence[Event]) -> None:
-        for message in [self._direct(post, event) for event in events]:
+        for message in [post.direct(event, by_reference=self._by_reference) for event in events]:
             subscriptions = [s for s in self._engine.on(post.topic) if s.members and not s.feed.defer(message)]
             for subscription in subscriptions:
                 subscription.inbox.put((message,))
             if any(subscription.inbox.crowded for subscription in subscriptions):
                 await asyncio.sleep(0)
-
-    def _direct(self, post: Post, event: Event) -> Direct:
-        """Return the message for an event that stays in this process."""
-        return Direct.of(post.message(event), None, post.local_only)
 
     # Subscribing
 

@@ -19,6 +19,9 @@ from .scope import Scope
 from .settings import Settings
 
 
+_UNLEASED = math.inf, math.inf
+
+
 class Admission:
     """Enters a message in the ledger when it arrives, and decodes it when a member is ready for more."""
 
@@ -54,17 +57,18 @@ class Admission:
     def put(self, messages: Sequence[Message]) -> None:
         ledger, wanted, returns = self._ledger, self._filter, self._returns
         records, undecoded = ledger.held, ledger.undecoded
-        now = self._scope.runtime.loop.time()
-        renew_at, expires_at = self._lease(now)
-        self._repeats.age(now, len(messages))
-        unusual = bool(returns.tallies or returns.refusals or ledger.away)
+        renew_at, expires_at = self._lease() if self._scope.feed.terms.lease else _UNLEASED
+        if len(self._repeats.recent) >= self._repeats.most:
+            self._repeats.age(self._scope.runtime.loop.time())
+        unusual = ledger.away or len(returns.tallies or returns.refusals)
         ledger.received += len(messages)
         for message in messages:
             if wanted is not None and not wanted.matches(message.attributes):
                 self._skip(message, renew_at)
                 continue
             if message.receipt is None:
-                if (self._overflowing or self.at_cap) and self._past_cap():
+                near_cap = self._overflowing or len(records) >= QUEUE_EVENTS or ledger.bytes >= QUEUE_BYTES
+                if near_cap and self._past_cap():
                     continue
                 held = Held(message, object(), len(message.body), next_seq(), math.inf, math.inf)
             else:
@@ -83,7 +87,7 @@ class Admission:
 
     def skip(self, messages: Sequence[Message]) -> None:
         self._ledger.received += len(messages)
-        renew_at, _ = self._lease(self._scope.runtime.loop.time())
+        renew_at, _ = self._lease()
         for message in messages:
             self._skip(message, renew_at)
 
@@ -126,11 +130,12 @@ class Admission:
         if self._ledger.away:
             self._dispatcher.run_moved(held)
 
-    def _lease(self, now: float) -> tuple[float, float]:
+    def _lease(self) -> tuple[float, float]:
         """Return when a receipt that arrives now is first renewed, and when it lapses."""
         lease = self._scope.feed.terms.lease
         if lease is None:
-            return math.inf, math.inf
+            return _UNLEASED
+        now = self._scope.runtime.loop.time()
         return self._renewal.first(now), now + lease
 
     def _skip(self, message: Message, renew_at: float) -> None:

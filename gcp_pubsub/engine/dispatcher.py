@@ -54,6 +54,7 @@ class Dispatcher:
         """Set when closing cancels the running calls, whose failure is then not their event's."""
         self._scope = scope
         self._ledger = scope.ledger
+        self._progress = scope.progress
         self._now = scope.runtime.loop.time
         self._parking = Parking(scope, codec)
         self._repeats = repeats
@@ -93,31 +94,47 @@ class Dispatcher:
 
     def end(self, member: Member, held: Held, error: BaseException | None) -> None:
         """Act on a call that has returned, or raised `error`."""
+        if error is None and held.ruling is None and held.stage is OPEN and not (held.twins or member.left):
+            # The usual case, in short: a callback that takes only its event has returned.
+            self._ledger.acked += 1
+            member.running.remove(held)
+            held.task = held.member = None
+            if held.lane is not None:
+                member.leave_lane(held)
+            held.event = NO_EVENT  # freed now, its data never reaches the collector's older, dearer generations
+            if held.message.receipt is None:
+                held.acked_at = 0.0
+                self._done(held)
+                self._progress.notify()
+            else:
+                held.stage = ACKING  # whoever waits for it hears once the ack is confirmed
+                self.receipts.ack(held)
+        else:
+            self._end_otherwise(member, held, error)
+
+    def _end_otherwise(self, member: Member, held: Held, error: BaseException | None) -> None:
         ruling = held.ruling
         decided = ruling is not None and ruling.final
         if error is None and not decided and member.acks_on_return and held.stage is OPEN:
             if ruling is not None and not member.takes_ack:
                 ruling.final = True
-            self._ledger.acked += 1
-            self._finish(held)
+            self.ack(held)
         held.task = None
         member.running.discard(held)
         if error is not None:
             self._complain(member, held, error)
         if held.stage is not OPEN:
             held.member = None
-            if held.lane is not None:
-                member.leave_lane(held)
+            member.leave_lane(held)
         elif decided or error is not None:
             self.fail(held, member, None if decided else error)
         elif member.reader is not None:
             member.lent = held
         else:
             self._leave_open(held, member)
-        if member.left or self._scope.progress.waiters:
-            self.roster.moved_on(member, held)
+        self.roster.moved_on(member, held)
         if held.stage is DONE or (held.stage is ACKING and ruling is None):
-            held.event = NO_EVENT  # freed now, its data never reaches the collector's older, dearer generations
+            held.event = NO_EVENT
 
     def ack(self, held: Held) -> None:
         self._ledger.acked += 1
@@ -246,7 +263,7 @@ class Dispatcher:
         self._ledger.bytes -= held.size
         held.size = 0
         self._set_timer(held, KEEP_PLACE, self._stop_expecting)
-        self._scope.progress.notify()
+        self._progress.notify()
 
     def welcome_back(self, held: Held) -> None:
         """Put an event that the broker has brought back in the place that it kept."""
@@ -379,14 +396,18 @@ class Dispatcher:
             self._let_go(held)
 
     def _confirmed(self, acked: Sequence[Held]) -> None:
-        ledger, now = self._ledger, self._now()
+        records, now, size = self._ledger.held, self._now(), 0
         for held in acked:  # as `_done`, which would cost a call for each
-            held.stage, held.acked_at, held.ruling = DONE, now, None
-            del ledger.held[held.key]
-            ledger.bytes -= held.size
-            if held.task is None:
-                held.event = NO_EVENT
-        self._repeats.retire(acked)
+            held.stage = DONE
+            held.acked_at = now
+            del records[held.key]
+            size += held.size
+            if held.ruling is not None:
+                held.ruling = None
+                if held.task is None:
+                    held.event = NO_EVENT
+        self._ledger.bytes -= size
+        self._repeats.retire(acked, size)
 
     def _refused(self, held: Held, refusal: PubSubError) -> bool:
         ruling, spec, event = held.ruling, self._scope.spec, held.event
@@ -405,15 +426,14 @@ class Dispatcher:
         message = held.message
         if type(message) is Direct:  # the record may be remembered, but not the publisher's own data
             held.message = Message(message.body, message.id, message.attributes, message.key)
-        if self._scope.feed.terms.repeats:
-            self._repeats.retire((held,))
+        self._repeats.retire((held,), held.size)
 
     def _let_go(self, held: Held) -> None:
         member = held.member
         if member is not None:
             member.remove(held)
         self.roster.moved_on(member, held)
-        if held.stage is DONE and held.task is None:
+        if held.task is None and held.ruling is None:
             held.event = NO_EVENT
 
     def _orphaned(self, held: Held) -> None:

@@ -53,22 +53,6 @@ class Direct(Message, frozen=True, gc=False):
     local: bool = False
     """Whether it is `local_only`, and so is never given to a transport."""
 
-    @classmethod
-    def of(cls, message: Message, event: Event | None, local: bool) -> "Direct":
-        """Its serial is its place in the order of publishing."""
-        return cls(
-            message.body,
-            message.id,
-            message.attributes,
-            message.key,
-            message.published_at,
-            serial=next_seq(),
-            topic=message.topic,
-            format=message.format,
-            event=event,
-            local=local,
-        )
-
 
 class Ruling(Struct):
     """What one call has said of its event. The first verdict wins."""
@@ -119,7 +103,8 @@ class Held(Struct, eq=False, gc=False):
     given_up: bool = False
     """Whether it is acked unhandled. Another copy of it, such as a redrive, is then no repeat."""
     fingerprint: int | None = None
-    """Stands in for its message, once that is no longer kept."""
+    ordering_key: str | None = None
+    """With `fingerprint`, stands in for its message once that is no longer kept."""
     acked_at: float | None = None
     """When the broker confirmed its ack. Infinite if it never did."""
 

@@ -164,15 +164,15 @@ class Member:
 
     def wake(self, workers: int = 1) -> None:
         """Start that many more workers, if there are events and slots for them."""
-        waiting = len(self.queue) + len(self._undecoded)
-        if waiting and not (self._starting or self.left or self._moves.paused) and self.lent is None:
-            for _ in range(min(workers, waiting, self._slots - self._workers)):
-                self._starting = True
-                self._workers += 1
-                if self._idle and not (summons := self._idle.pop()).done():
-                    summons.set_result(True)
-                else:
-                    self._scope.runtime.spawn(self._work())
+        if self._starting or self.left or self._moves.paused or self.lent is not None:
+            return
+        for _ in range(min(workers, len(self.queue) + len(self._undecoded), self._slots - self._workers)):
+            self._starting = True
+            self._workers += 1
+            if self._idle and not (summons := self._idle.pop()).done():
+                summons.set_result(True)
+            else:
+                self._scope.runtime.spawn(self._work())
 
     def dismiss_idle(self) -> None:
         """End the workers that have nothing to do. Waking one costs a third of starting one."""
@@ -211,7 +211,7 @@ class Member:
         while True:
             self._starting, fit = False, True
             try:
-                while fit and self._workers <= self._slots and (held := begin(self, task)) is not None:
+                while self._workers <= self._slots and (held := begin(self, task)) is not None:
                     if not self._turn_ends:
                         self._begin_turn()
                     calling.set(held)
@@ -226,8 +226,10 @@ class Member:
                     else:
                         end(self, held, None)
                     # The next call must inherit neither a cancellation nor this call's context variables.
-                    fit = not (task.cancelling() or len(copy_context()) > 1)
-                    if self._turn_ends and monotonic() > self._turn_ends:
+                    if task.cancelling() or len(copy_context()) > 1:
+                        fit = False
+                        break
+                    if 0.0 < self._turn_ends < monotonic():
                         break
             finally:
                 self._workers -= 1

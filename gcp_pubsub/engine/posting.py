@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from datetime import datetime, timedelta
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from .. import formats
 from ..attributes import OWN_PREFIX
@@ -14,6 +14,7 @@ from ..event import Event
 from ..formats import Codec
 from ..options import check_seconds, check_type
 from ..transport import Message, Stored, Transport
+from .held import Direct, next_seq
 from .publisher import Packed
 
 MAX_DELAY = timedelta(days=30).total_seconds()
@@ -54,19 +55,33 @@ class Post(Struct, frozen=True, gc=False):
         due = at.timestamp() if isinstance(at, datetime) else now + seconds
         return cls(transport, topic, codec, False, seconds, due) if seconds > 0 else cls(transport, topic, codec)
 
-    def message(self, event: Event) -> Message:
-        """Encode an event, or raise `InvalidEventError`."""
-        if self.codec is formats.EVENT and self.due is None and not event.attributes:  # the usual case, built once
-            return Message(
-                event.to_json(), event.id, event.attributes, event.run_id, event.created_at, topic=self.topic
-            )
-        message = self.codec.encode(event)
-        if self.due is not None and self.codec is formats.EVENT:
-            message = replace(message, attributes={**message.attributes, DUE: repr(self.due)})
-        return replace(message, topic=self.topic, format=self.codec.name, due=self.due)
-
     def pack(self, event: Event) -> Packed[Message]:
-        return pack_message(self.transport, self.message(event))
+        """Encode and route an event, or raise."""
+        if event.attributes or self.due is not None or self.codec is not formats.EVENT:
+            return pack_message(self.transport, self._encode(event))
+        body = event.to_json()  # the usual case, in short
+        message = Message(body, event.id, event.attributes, event.run_id, event.created_at, topic=self.topic)
+        destination, sequence = self.transport.route(message)
+        return destination, sequence, message, len(body)
+
+    def direct(self, event: Event, *, by_reference: bool) -> Direct:
+        """Encode an event that stays in this process. Its serial is its place in the order of publishing."""
+        if event.attributes or self.due is not None or self.codec is not formats.EVENT:
+            body, _, attributes, key = astuple(self._encode(event))[:4]
+        else:
+            body, attributes, key = event.to_json(), event.attributes, event.run_id
+        return Direct(
+            body,
+            event.id,
+            attributes,
+            key,
+            event.created_at,
+            serial=next_seq(),
+            topic=self.topic,
+            format=self.codec.name,
+            event=event if by_reference and self.codec is formats.EVENT else None,
+            local=self.local_only,
+        )
 
     def confirmed(self, event: Event, stored: Stored | None) -> Event:
         """Return an event as its subscribers will know it. One that a cache has numbered keeps that index."""
@@ -81,6 +96,12 @@ class Post(Struct, frozen=True, gc=False):
 
     def all_confirmed(self, events: list[Event], stored: Sequence[Stored | None] | None) -> list[Event]:
         return events if stored is None else list(map(self.confirmed, events, stored))
+
+    def _encode(self, event: Event) -> Message:
+        message = self.codec.encode(event)
+        if self.due is not None and self.codec is formats.EVENT:
+            message = replace(message, attributes={**message.attributes, DUE: repr(self.due)})
+        return replace(message, topic=self.topic, format=self.codec.name, due=self.due)
 
 
 def pack_message(transport: Transport, message: Message) -> Packed[Message]:

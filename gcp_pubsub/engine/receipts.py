@@ -1,6 +1,7 @@
 """Acks, releases and lease renewals on their way to the broker."""
 
 import asyncio
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 from operator import attrgetter
@@ -50,8 +51,8 @@ class Receipts:
         self._confirmed = confirmed
         self._refused = refused
         self._acks: list[Held] = []
-        self._patience = self._byte_patience = 0
-        """How many more acks, or bytes of them, may gather before they are sent in a hurry."""
+        self._patience, self._share = -1, 0
+        """How many more bytes of acks may gather before they are sent at once, and how many each adds to its own."""
         self._releases: list[_Release] = []
         self._renewals: list[Held] = []
         self._superseded: set[Held] = set()
@@ -69,11 +70,10 @@ class Receipts:
 
     def ack(self, held: Held) -> None:
         self._acks.append(held)
-        self._patience -= 1
-        self._byte_patience -= held.size
-        if self._task is None:
+        self._patience -= held.size + self._share
+        if self._patience < 0:
+            self._patience = sys.maxsize
             self._start()
-        elif (self._patience <= 0 or self._byte_patience <= 0) and not self._hurried:
             self.hurry()
 
     def ack_again(self, held: Held) -> None:
@@ -124,13 +124,13 @@ class Receipts:
                 await asyncio.sleep(next(pauses))
             elif pause := (next(pauses) if self.doubted else self._feed.terms.ack_spacing):
                 await self._nudge.until(lambda: self._hurried, pause)
-        self._task = None
+        self._task, self._patience = None, -1
         self._scope.progress.notify()
 
     async def _send_acks(self) -> bool:
         """Like its two siblings, return whether the broker could be reached."""
         window = self._scope.ledger.window
-        self._patience, self._byte_patience = window.messages // 4, window.bytes // 4
+        self._patience, self._share = window.bytes // 4, window.bytes // window.messages
         if not self._acks:
             return True
         batch, self._acks = self._acks, []
@@ -161,7 +161,7 @@ class Receipts:
             passing = isinstance(refusal, UnavailableError) and now < self.doubted.setdefault(held, now + patience)
             if passing or held in self._superseded:
                 self._acks.append(held)
-                self._patience = 0  # the next ack may be the one that this one waits for
+                self._patience = -1  # the next ack may be the one that this one waits for
                 continue
             self.doubted.pop(held, None)
             if refusal is None:

@@ -1,7 +1,7 @@
 """Which arrivals are an event over again, and how many attempts each has had. No I/O, and no clock of its own."""
 
 import math
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ MEMORY = 10_000
 MOMENT = 120.0
 """An event is remembered until that many others or seconds have passed, and for at most twice as long."""
 
-KEPT_BYTES = 2**19
+KEPT_BYTES = 2**18
 """How much of the latest messages is kept whole. Of older ones only an exact copy is recognised, by its hash."""
 
 NAMESAKES = 8
@@ -38,17 +38,17 @@ class Repeats:
         self.recent: dict[str, Held] = {}
         self.older: dict[str, Held] = {}
         self._decode = decode
-        self._count = 0
-        self._kept: deque[Held] = deque()
+        self.most = MEMORY
+        """The size of `recent` at which it is full."""
+        self._kept: list[list[Held]] = [[], []]
         self._kept_bytes = 0
         self._began = 0.0
         self._rewound: dict[str | None, tuple[int, float]] = {}
         """By ordering key, the `seq` of a released message, and until when those after it are expected again."""
 
-    def age(self, now: float, count: int = 0) -> None:
-        """Note that so many events have arrived, and begin a new generation if this one is full or old."""
-        self._count += count
-        if self._count < MEMORY and now - self._began < MOMENT:
+    def age(self, now: float) -> None:
+        """Begin a new generation if this one is full or old. What is still held, or was lately, is carried over."""
+        if len(self.recent) < self.most and now - self._began < MOMENT:
             return
         began = self._began
         lasting = {
@@ -58,25 +58,26 @@ class Repeats:
         }
         self.older, self.recent = self.recent, lasting
         self._rewound = {key: rewind for key, rewind in self._rewound.items() if rewind[1] > now}
-        self._count, self._began = 0, now
+        self.most, self._began = len(lasting) + MEMORY, now
 
-    def retire(self, done: Sequence[Held]) -> None:
-        """Keep these for a while, and shrink the oldest to a fingerprint."""
-        kept, size = self._kept, self._kept_bytes
-        for held in done:
-            kept.append(held)
-            size += held.size + _OVERHEAD
-        while size > KEPT_BYTES and len(kept) > 1:
-            held = kept.popleft()
-            size -= held.size + _OVERHEAD
-            message = held.message
-            held.fingerprint = _fingerprint(message) if message.attributes else hash(message.body)
-            held.message = _NO_MESSAGE if message.key is None else Message(b"", "", _NO_MESSAGE.attributes, message.key)
-        self._kept_bytes = size
+    def retire(self, done: Sequence[Held], size: int) -> None:
+        """Keep the messages of these, of that size together, for a while. The oldest shrink to a fingerprint."""
+        if not self.recent and not self.older:
+            return
+        self._kept[-1] += done
+        self._kept_bytes += size + _OVERHEAD * len(done)
+        if self._kept_bytes > KEPT_BYTES:
+            for held in self._kept.pop(0):
+                message = held.message
+                held.fingerprint = _fingerprint(message) if message.attributes else hash(message.body)
+                held.ordering_key = message.key
+                held.message = _NO_MESSAGE
+            self._kept.append([])
+            self._kept_bytes = 0
 
     def forget(self) -> None:
         self.recent, self.older = {}, {}
-        self._kept, self._kept_bytes = deque(), 0
+        self._kept, self._kept_bytes = [[], []], 0
 
     def note_release(self, held: Held, until: float) -> None:
         """The broker will send the later messages of this one's key again, acked or not."""
@@ -99,15 +100,15 @@ class Repeats:
     def _find(self, held: Held, known: tuple[Held, ...], now: float) -> Held | None:
         for other in known:
             if other.key == held.key and other.acked_at is not None and _is_copy(held.message, other):
-                return other if now - other.acked_at <= SOUGHT or self._follows_a_nack(other, now) else None
+                return other if now - other.acked_at <= SOUGHT or self._follows_a_nack(held, other, now) else None
         for other in known:
             returned = other.stage is DONE and other.acked_at is None
             if not (returned or other.given_up or other.stage is TWIN) and self._alike(held.message, other):
                 return other
         return None
 
-    def _follows_a_nack(self, acked: Held, now: float) -> bool:
-        seq, until = self._rewound.get(acked.message.key, (0, 0.0))
+    def _follows_a_nack(self, held: Held, acked: Held, now: float) -> bool:
+        seq, until = self._rewound.get(held.message.key, (0, 0.0))
         return now < until and acked.seq > seq
 
     def _alike(self, message: Message, other: Held) -> bool:
@@ -128,8 +129,9 @@ class Repeats:
 
 
 def _is_copy(message: Message, other: Held) -> bool:
-    known = _fingerprint(other.message) if other.fingerprint is None else other.fingerprint
-    return message.key == other.message.key and _fingerprint(message) == known
+    if other.fingerprint is None:
+        return (message.key, _fingerprint(message)) == (other.message.key, _fingerprint(other.message))
+    return (message.key, _fingerprint(message)) == (other.ordering_key, other.fingerprint)
 
 
 def _fingerprint(message: Message) -> int:

@@ -5,10 +5,8 @@ from collections.abc import Sequence
 
 from ...base import Mode
 from ...bus import Bus
-from ...engine.held import Direct
 from ...engine.posting import Post
 from ...event import Event
-from ...formats import EVENT
 from ...leases import InMemoryLeases
 from ...runtime.tasks import ErrorHook
 from .hub import Hub
@@ -21,6 +19,8 @@ class EventEmitterPubSub(Bus):
 
     A group's members take turns in subscription order, and a group keeps its backlog while it has no members.
     """
+
+    _by_reference = True
 
     def __init__(
         self, *, close_timeout: float = 8.0, publish_timeout: float = 60.0, on_error: ErrorHook | None = None
@@ -38,13 +38,10 @@ class EventEmitterPubSub(Bus):
         if post.local_only:
             await self._send_locally(post, events)
             return
-        messages = [self._direct(post, event) for event in events]
+        messages = [post.direct(event, by_reference=True) for event in events]
         if post.due is not None:
             self._hub.timers.add(messages, post.due, post.delay)
             return
         for message in messages:
             if self._hub.deliver(message):
                 await asyncio.sleep(0)
-
-    def _direct(self, post: Post, event: Event) -> Direct:
-        return Direct.of(post.message(event), event if post.codec is EVENT else None, post.local_only)
