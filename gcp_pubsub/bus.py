@@ -133,9 +133,7 @@ class Bus(PubSub):
     async def _send_locally(self, post: Post, events: Sequence[Event]) -> None:
         for message in [post.direct(event, by_reference=self._by_reference) for event in events]:
             subscriptions = [s for s in self._engine.on(post.topic) if s.members and not s.feed.defer(message)]
-            for subscription in subscriptions:
-                subscription.inbox.put((message,))
-            if any(subscription.inbox.crowded for subscription in subscriptions):
+            if sum(subscription.inbox.put_direct(message) for subscription in subscriptions):
                 await asyncio.sleep(0)
 
     # Subscribing

@@ -18,7 +18,6 @@ from .repeats import Repeats, Tally
 from .scope import Scope
 from .settings import Settings
 
-
 _UNLEASED = math.inf, math.inf
 
 

@@ -105,7 +105,8 @@ class Dispatcher:
             if held.message.receipt is None:
                 held.acked_at = 0.0
                 self._done(held)
-                self._progress.notify()
+                if self._progress.waiters:
+                    self._progress.notify()
             else:
                 held.stage = ACKING  # whoever waits for it hears once the ack is confirmed
                 self.receipts.ack(held)

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from ..errors import PubSubError
 from ..runtime.failures import about
+from ..stream import QUEUE_EVENTS
 from ..transport import Message, Window
 from .admission import Admission
 from .dispatcher import Dispatcher
@@ -20,7 +21,8 @@ TICK = 1.0
 """The seconds between two looks at what is held."""
 
 CROWD = 256
-"""A publisher that never waits yields to the loop each time this many events have arrived."""
+CROWD_BYTES = 2**24
+"""A publisher that never waits yields to the loop each time this many events have arrived, or past these bytes."""
 
 
 class End(Protocol):
@@ -35,6 +37,7 @@ class SubscriptionInbox:
         self._scope = scope
         self._ledger = scope.ledger
         self._ended = ended
+        self._takes_all = settings.filter is None
         self._batches = settings.batch is not None
         self._repeats = Repeats(settings.format.decode)
         self.dispatcher = Dispatcher(scope, settings.format, self._repeats)
@@ -55,14 +58,18 @@ class SubscriptionInbox:
                 if member.gate is not None:
                     member.gate.check()  # the events that would fill its batch cannot come
 
+    def put_direct(self, message: Message) -> bool:
+        """Take a message from a publisher in this process, and return whether that should now yield to the loop."""
+        ledger = self._ledger
+        if ledger.undecoded and self._takes_all and len(ledger.held) < QUEUE_EVENTS and ledger.bytes < CROWD_BYTES:
+            ledger.append(message)  # the usual case, in short: the member was woken for those before it
+            return ledger.received % CROWD == 0
+        self.put((message,))
+        return ledger.received % CROWD == 0 or self._batches or ledger.bytes >= CROWD_BYTES
+
     @property
     def vacancy(self) -> Window:
         return self._ledger.vacancy
-
-    @property
-    def crowded(self) -> bool:
-        """Whether a publisher that puts messages itself should yield to the loop before it puts more."""
-        return self._ledger.received % CROWD == 0 or self._batches or self._ledger.bytes > 2**24
 
     @property
     def capacity(self) -> int | None:

@@ -66,7 +66,8 @@ class Post(Struct, frozen=True, gc=False):
 
     def direct(self, event: Event, *, by_reference: bool) -> Direct:
         """Encode an event that stays in this process. Its serial is its place in the order of publishing."""
-        if event.attributes or self.due is not None or self.codec is not formats.EVENT:
+        native = self.codec is formats.EVENT
+        if event.attributes or self.due is not None or not native:
             body, _, attributes, key = astuple(self._encode(event))[:4]
         else:
             body, attributes, key = event.to_json(), event.attributes, event.run_id
@@ -79,7 +80,7 @@ class Post(Struct, frozen=True, gc=False):
             serial=next_seq(),
             topic=self.topic,
             format=self.codec.name,
-            event=event if by_reference and self.codec is formats.EVENT else None,
+            event=event if by_reference and native else None,
             local=self.local_only,
         )
 

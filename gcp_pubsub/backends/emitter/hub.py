@@ -30,11 +30,12 @@ class _Backlog:
     def full(self) -> bool:
         return self._quota.full if self.inbox is None else self.inbox.admission.at_cap
 
-    def put(self, message: Message) -> None:
+    def put(self, message: Message) -> bool:
         if self.inbox is not None:
-            self.inbox.put((message,))
-        elif self._quota.admits():
+            return self.inbox.put_direct(message)
+        if self._quota.admits():
             self._keep(message)
+        return False
 
     def take_back(self, messages: Sequence[Message]) -> None:
         """These are never refused, since they were taken once."""
@@ -140,11 +141,9 @@ class Hub(Transport):
             return False
         crowded = False
         for inbox in listeners.observers:
-            inbox.put((message,))
-            crowded |= inbox.crowded
+            crowded |= inbox.put_direct(message)
         for backlog in listeners.groups.values():
-            backlog.put(message)
-            crowded |= backlog.inbox is not None and backlog.inbox.crowded
+            crowded |= backlog.put(message)
         return crowded
 
     async def send(self, topic: str, batch: Sequence[Message]) -> None:
