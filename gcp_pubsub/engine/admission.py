@@ -11,8 +11,9 @@ from ..runtime.quota import overflow_error
 from ..stream import QUEUE_BYTES, QUEUE_EVENTS
 from ..transport import Message
 from .dispatcher import Dispatcher
-from .held import ACKING, AWAY, DONE, NO_EVENT, Held, next_seq
+from .held import ACKING, AWAY, DONE, Held, next_seq
 from .reading import read
+from .releasing import KEEP_PLACE_OVERTAKEN
 from .renewal import Renewal
 from .repeats import Repeats, Tally
 from .scope import Scope
@@ -127,7 +128,22 @@ class Admission:
     def _route(self, held: Held) -> None:
         self._roster.route(held)
         if self._ledger.away:
-            self._dispatcher.run_moved(held)
+            self._run_moved(held)
+
+    def _run_moved(self, held: Held) -> None:
+        """Note that the broker has sent this event, for the sake of a released one ahead of it."""
+        terms, runtime = self._scope.feed.terms, self._scope.runtime
+        if not terms.withholds_runs or held.message.receipt is None:
+            return
+        while terms.retries == "broker" and held.head.stage is AWAY and held.head is not held:
+            self._dispatcher.give_back(held.head)  # such a broker sends one event of a run at a time: that one is done
+        head = held.head
+        if (
+            head.stage is AWAY
+            and head.timer is not None
+            and head.timer.when() > runtime.loop.time() + KEEP_PLACE_OVERTAKEN
+        ):
+            head.set_timer(runtime, KEEP_PLACE_OVERTAKEN, self._dispatcher.stop_expecting)
 
     def _lease(self) -> tuple[float, float]:
         """Return when a receipt that arrives now is first renewed, and when it lapses."""
@@ -182,7 +198,7 @@ class Admission:
             if original.stage is ACKING:
                 self._dispatcher.receipts.ack_again(original)
         self._note_redelivery(original, arrival.message)
-        self._dispatcher.run_moved(original)
+        self._run_moved(original)
 
     def _count(self, held: Held, message: Message, tally: Tally) -> None:
         withholds_runs = self._scope.feed.terms.withholds_runs
@@ -203,7 +219,7 @@ class Admission:
             self._dispatcher.skip(held)
         else:
             self._dispatcher.pair(held, original)
-            self._dispatcher.run_moved(original)
+            self._run_moved(original)
         return True
 
     def _unreadable(self, held: Held, error: InvalidEventError) -> None:
@@ -212,8 +228,7 @@ class Admission:
             known = self._repeats.recent.setdefault(name, held) is not held or name in self._repeats.older
             if known and self._is_repeat(held, name):
                 return
-        assert held.event is NO_EVENT
-        self._dispatcher.reject_message(held, error)
+        self._dispatcher.give_up(held, error)
 
     def _past_cap(self) -> bool:
         ledger = self._ledger

@@ -7,14 +7,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ..callback import name_of
-from ..errors import AckError, CallbackError, InvalidEventError, PubSubError
+from ..errors import AckError, PubSubError
 from ..event import Event
 from ..formats import Codec
 from ..runtime.failures import about, caused
 from ..transport import Message
-from . import retry
+from . import complaints, retry
 from .batch import Batch
+from .complaints import Fate
 from .held import (
     ACKING,
     AWAY,
@@ -24,16 +24,15 @@ from .held import (
     PARKING,
     RETRYING,
     TWIN,
-    UNSTARTED,
     WAITING,
     Direct,
     Held,
     next_seq,
 )
 from .member import Member
-from .parking import KEPT_BY_THE_BROKER, Parking
+from .parking import Parking
 from .receipts import Receipts
-from .releasing import KEEP_PLACE, KEEP_PLACE_OVERTAKEN, Releasing
+from .releasing import KEEP_PLACE, Releasing
 from .repeats import Repeats
 from .roster import Roster
 from .scope import Scope
@@ -53,6 +52,7 @@ class Dispatcher:
         self.interrupted = False
         """Set when closing cancels the running calls, whose failure is then not their event's."""
         self._scope = scope
+        self._runtime = scope.runtime
         self._ledger = scope.ledger
         self._progress = scope.progress
         self._now = scope.runtime.loop.time
@@ -122,8 +122,8 @@ class Dispatcher:
             self.ack(held)
         held.task = None
         member.running.discard(held)
-        if error is not None:
-            self._complain(member, held, error)
+        if error is not None and not (self.interrupted or retry.is_verdict(error)):
+            complaints.callback_raised(self._scope, member.callback, held, error)
         if held.stage is not OPEN:
             held.member = None
             member.leave_lane(held)
@@ -159,7 +159,7 @@ class Dispatcher:
 
     def unstart(self, held: Held) -> None:
         """Take back what a stream was offered, as if it had never been."""
-        self._close_ruling(held)
+        held.close_ruling()
         held.stage = WAITING
 
     def settle_batch(self, member: Member, batch: Batch) -> None:
@@ -170,11 +170,7 @@ class Dispatcher:
             self.ack(held)
         if batch.voided:
             durable = self._scope.feed.terms.window is not None
-            message = (
-                f"coalesce on {self._scope.spec} returned an object that it was not given, so a batch of "
-                f"{len(batch.voided)} is void and {'nacked' if durable else 'dropped'}. Return the same events."
-            )
-            self._scope.report(CallbackError(message))
+            complaints.batch_voided(self._scope, len(batch.voided), nacked=durable)
             for held in batch.voided:
                 if durable:
                     self._retry(held, member.settings.retry.delay(held.attempt))
@@ -205,26 +201,13 @@ class Dispatcher:
     def delay(self, held: Held, seconds: float) -> None:
         """Sit out the rest of a retry's delay that began at another worker."""
         held.stage = RETRYING
-        self._set_timer(held, seconds, self._call_again)
-
-    def reject_message(self, held: Held, error: InvalidEventError) -> None:
-        """Report a message that its format cannot read, and give it up."""
-        kept = self._is_kept(held)
-        fate = "dropped." if not kept else "parked." if self._scope.feed.terms.parks else f"left. {KEPT_BY_THE_BROKER}"
-        problem = InvalidEventError(f"A message on {self._scope.spec} is no event, and is {fate} {error}")
-        self._scope.report(caused(problem, error.__cause__))
-        if not kept:
-            self.drop(held)
-        elif self._scope.feed.terms.parks:
-            self._park(held, retry.reason(error), None)
-        else:
-            self.refuse(held)
+        held.set_timer(self._runtime, seconds, self._call_again)
 
     # Failures
 
     def fail(self, held: Held, member: Member, error: BaseException | None) -> None:
         """Retry or give up an event whose call raised `error`, or with `None` nacked."""
-        self._close_ruling(held)
+        held.close_ruling()
         delay = 0.0 if self.interrupted else retry.decide(member.settings.retry, held.attempt, error)
         if delay is None:
             self.give_up(held, error, member)
@@ -232,25 +215,25 @@ class Dispatcher:
             self._retry(held, delay)
 
     def give_up(self, held: Held, why: BaseException | str | None, member: Member | None = None) -> None:
-        cause = why if isinstance(why, BaseException) else None
-        if not self._is_kept(held):
-            self._parking.report_dropped(held, cause)
+        """Park an event or a message that cannot be read; or drop or refuse it, where there is no place for it."""
+        fate: Fate = "dropped" if not self._is_kept(held) else "parked" if self._scope.feed.terms.parks else "refused"
+        complaints.given_up(self._scope, held, fate, why)
+        if fate == "dropped":
             self.drop(held)
-        elif self._scope.feed.terms.parks:
+        elif fate == "parked":
             self._park(held, retry.reason(why), member)
         else:
-            self._parking.report_refused(held, cause)
             self.refuse(held)
 
     def refuse(self, held: Held) -> None:
         """Send back what is given up and cannot be parked, each time a little later."""
         self.releasing.refuse(held)
-        self.forget(held)
+        self._forget(held)
 
     def hasten(self, held: Held, seconds: float) -> None:
         """Take that many seconds off a delay that is sat out in process."""
         if held.timer is not None:
-            self._set_timer(held, max(0.0, held.timer.when() - self._now() - seconds), self._call_again)
+            held.set_timer(self._runtime, max(0.0, held.timer.when() - self._now() - seconds), self._call_again)
 
     # Back to the broker
 
@@ -263,27 +246,27 @@ class Dispatcher:
         self._ledger.away += 1
         self._ledger.bytes -= held.size
         held.size = 0
-        self._set_timer(held, KEEP_PLACE, self._stop_expecting)
+        held.set_timer(self._runtime, KEEP_PLACE, self.stop_expecting)
         self._progress.notify()
 
     def welcome_back(self, held: Held) -> None:
         """Put an event that the broker has brought back in the place that it kept."""
-        self._cancel_timer(held)
+        held.cancel_timer()
         held.size = len(held.message.body)
         self._ledger.away -= 1
         self._ledger.bytes += held.size
         self._call_again(held)
 
-    def run_moved(self, held: Held) -> None:
-        """Note that the broker has sent this event, for the sake of a released one ahead of it."""
-        terms = self._scope.feed.terms
-        if not terms.withholds_runs or held.message.receipt is None:
-            return
-        while terms.retries == "broker" and held.head.stage is AWAY and held.head is not held:
-            self.give_back(held.head)  # such a broker sends one event of a run at a time: that one is done
-        head = held.head
-        if head.stage is AWAY and head.timer is not None and head.timer.when() > self._now() + KEEP_PLACE_OVERTAKEN:
-            self._set_timer(head, KEEP_PLACE_OVERTAKEN, self._stop_expecting)
+    def stop_expecting(self, held: Held) -> None:
+        """Give up the place of a released event. Those behind it are released too, for the broker to put in order."""
+        lane = list(held.lane or [held])
+        behind = lane[lane.index(held) :]
+        gone = [other for other in behind if other.stage is AWAY]
+        for other in behind:
+            if other.stage is WAITING and other.message.receipt is not None:
+                self.send_away(other)
+        for other in gone:
+            self.give_back(other)
 
     def give_back(self, held: Held) -> None:
         """Return an event to its group, with what is left of its delay, and forget it."""
@@ -293,18 +276,13 @@ class Dispatcher:
             else:
                 self._ledger.dropped += 1
                 if self._scope.spec.group is not None:
-                    self._parking.report_dropped(held, None)
+                    complaints.given_up(self._scope, held, "dropped", None)
         self.releasing.note_return(held)
-        self.forget(held)
+        self._forget(held)
 
-    def returnable(self) -> list[Held]:
-        """Return the events that could go back now. Those behind a call stay, to keep their run's order."""
-        records = self._ledger.held.values()
-        return [held for held in records if held.stage in UNSTARTED and not (held.head.started or held.local)]
-
-    def forget(self, held: Held) -> None:
+    def _forget(self, held: Held) -> None:
         """Let go of an event without an ack."""
-        self._close_ruling(held)
+        held.close_ruling()
         if held.stage is AWAY:
             self._ledger.away -= 1
         self._forget_twins(held)
@@ -312,16 +290,6 @@ class Dispatcher:
         self._let_go(held)
 
     # Steps
-
-    def _complain(self, member: Member, held: Held, error: BaseException) -> None:
-        """Report what a callback raised. The message has its type only: its text may quote a payload."""
-        if not (self.interrupted or retry.is_verdict(error)):
-            event = held.event
-            message = (
-                f"The callback {name_of(member.callback)} on {self._scope.spec} raised {type(error).__name__} "
-                f"on attempt {event.delivery_attempt} of event {event.id!r} in run {event.run_id!r}."
-            )
-            self._scope.report(caused(CallbackError(message), error), event)
 
     def _leave_open(self, held: Held, member: Member) -> None:
         """Wait for the verdict of a call that has returned without one."""
@@ -334,7 +302,7 @@ class Dispatcher:
             self.fail(held, member, TimeoutError(f"no verdict within {seconds:g} s"))
 
         if (seconds := member.settings.settle_timeout) is not None:
-            self._set_timer(held, seconds, give_up_waiting)
+            held.set_timer(self._runtime, seconds, give_up_waiting)
         if member.gate is not None:
             member.leave_lane(held)
 
@@ -347,9 +315,9 @@ class Dispatcher:
         if scope.runtime.telemetry is not None:
             scope.runtime.telemetry.retried(scope.spec.topic, scope.spec.group, held.event)
         if self.releasing.via_broker(held):
-            self._set_timer(held, 0 if scope.feed.terms.retries == "broker" else delay, self.send_away)
+            held.set_timer(self._runtime, 0 if scope.feed.terms.retries == "broker" else delay, self.send_away)
         else:
-            self._set_timer(held, delay, self._call_again)
+            held.set_timer(self._runtime, delay, self._call_again)
         self.roster.moved_on(held.member, held)
 
     def _call_again(self, held: Held) -> None:
@@ -373,15 +341,15 @@ class Dispatcher:
             else:
                 held.stage = RETRYING
                 at_once = self._scope.feed.terms.retries == "broker"
-                self._set_timer(held, 0 if at_once else retry.REPARK_DELAY, self.give_back)
+                held.set_timer(self._runtime, 0 if at_once else retry.REPARK_DELAY, self.give_back)
                 self.roster.moved_on(held.member, held)
 
         held.stage, held.given_up = PARKING, True
-        self._scope.runtime.spawn(park())
+        self._runtime.spawn(park())
 
     def _finish(self, held: Held) -> None:
         if held.timer is not None:
-            self._cancel_timer(held)
+            held.cancel_timer()
         if held.message.receipt is None or self.receipts.stopped:
             held.acked_at = 0.0
             self._done(held)
@@ -454,35 +422,3 @@ class Dispatcher:
         for twin in twins:
             self._done(twin)
             twin.event = NO_EVENT
-
-    def _stop_expecting(self, held: Held) -> None:
-        """Give up the place of a released event. Those behind it are released too, for the broker to put in order."""
-        lane = list(held.lane or [held])
-        behind = lane[lane.index(held) :]
-        gone = [other for other in behind if other.stage is AWAY]
-        for other in behind:
-            if other.stage is WAITING and other.message.receipt is not None:
-                self.send_away(other)
-        for other in gone:
-            self.give_back(other)
-
-    def _close_ruling(self, held: Held) -> None:
-        self._cancel_timer(held)
-        if held.ruling is not None:
-            held.ruling.final = True
-            held.ruling = None
-
-    def _set_timer(self, held: Held, delay: float, action: Callable[[Held], None]) -> None:
-        self._cancel_timer(held)
-        held.timer = self._scope.runtime.later(delay, self._ring, action, held)
-
-    @staticmethod
-    def _ring(action: Callable[[Held], None], held: Held) -> None:
-        held.timer = None
-        action(held)
-
-    @staticmethod
-    def _cancel_timer(held: Held) -> None:
-        if held.timer is not None:
-            held.timer.cancel()
-            held.timer = None

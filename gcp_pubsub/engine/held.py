@@ -14,6 +14,7 @@ Only the dispatcher writes `stage`.
 import asyncio
 import itertools
 from collections import deque
+from collections.abc import Callable
 from contextvars import ContextVar
 from enum import Enum, auto
 from typing import Any
@@ -22,6 +23,7 @@ from msgspec import Struct
 
 from ..errors import AckError
 from ..event import Event
+from ..runtime.tasks import Runtime
 from ..transport import Message
 
 
@@ -126,6 +128,26 @@ class Held(Struct, eq=False, gc=False):
     def attempt(self) -> int:
         """Which attempt its present or next call is."""
         return max(1, self.message.attempt) if self.event is NO_EVENT else self.event.delivery_attempt
+
+    def set_timer(self, runtime: Runtime, delay: float, action: "Callable[[Held], None]") -> None:
+        self.cancel_timer()
+        self.timer = runtime.later(delay, self._ring, action)
+
+    def cancel_timer(self) -> None:
+        if self.timer is not None:
+            self.timer.cancel()
+            self.timer = None
+
+    def close_ruling(self) -> None:
+        """Make a verdict that comes from now on do nothing."""
+        self.cancel_timer()
+        if self.ruling is not None:
+            self.ruling.final = True
+            self.ruling = None
+
+    def _ring(self, action: "Callable[[Held], None]") -> None:
+        self.timer = None
+        action(self)
 
 
 calling: ContextVar[Held | None] = ContextVar("gcp_pubsub.calling", default=None)

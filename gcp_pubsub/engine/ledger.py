@@ -5,7 +5,7 @@ from collections import deque
 
 from ..stream import QUEUE_BYTES, QUEUE_EVENTS
 from ..transport import Feed, Message, Window
-from .held import Held, next_seq
+from .held import UNSTARTED, Held, next_seq
 
 FULL = Window(0, 0)
 _QUEUE = Window(QUEUE_EVENTS, QUEUE_BYTES)
@@ -41,6 +41,12 @@ class Ledger:
         if messages <= 0 or self.bytes >= window.bytes:
             return FULL
         return Window(min(messages, window.messages), window.bytes - self.bytes)
+
+    def returnable(self) -> list[Held]:
+        """Return the events that could go back now. Those behind a call stay, to keep their run's order."""
+        return [
+            held for held in self.held.values() if held.stage in UNSTARTED and not (held.head.started or held.local)
+        ]
 
     def enter(self, held: Held) -> None:
         self.held[held.key] = held

@@ -1,4 +1,4 @@
-"""Storing a dead letter, and telling of what is given up."""
+"""Storing a dead letter, and telling `on_dead_letter` of it."""
 
 import asyncio
 from collections.abc import Callable
@@ -12,6 +12,7 @@ from ..ids import new_id
 from ..reports import DeadLetter
 from ..runtime.failures import caused, guarded, is_own_cancellation
 from ..transport import Letter
+from .complaints import subject
 from .held import NO_EVENT, Held, calling
 from .reading import read_letter
 from .scope import Scope
@@ -32,10 +33,10 @@ class Parking:
         try:
             await guarded(self._store(letter), "Parking")
         except PubSubError as error:
-            message = f"{_name(held)} could not be parked, so it stays on {scope.spec}. {error}"
+            message = f"{subject(held)} could not be parked, so it stays on {scope.spec}. {error}"
             scope.report(caused(PubSubError(message), error), event)
             return False
-        logger.warning("%s on %s is parked as a dead letter.", _name(held), scope.spec)
+        logger.warning("%s on %s is parked as a dead letter.", subject(held), scope.spec)
         scope.ledger.parked += 1
         if scope.runtime.telemetry is not None:
             scope.runtime.telemetry.parked(scope.spec.topic, scope.spec.group, event)
@@ -43,17 +44,6 @@ class Parking:
             shown = read_letter(letter, {self._codec.name: self._codec})
             await self._tell(settings.on_dead_letter, shown, held, settings.timeout)
         return True
-
-    def report_dropped(self, held: Held, error: BaseException | None) -> None:
-        message = (
-            f"{_name(held)} on {self._scope.spec} is dropped, unhandled, at attempt {held.attempt}. "
-            "Only a group keeps such events, and never a local_only one."
-        )
-        self._scope.report(caused(CallbackError(message), error), held.event)
-
-    def report_refused(self, held: Held, error: BaseException | None) -> None:
-        message = f"{_name(held)} on {self._scope.spec} is given up at attempt {held.attempt}. {KEPT_BY_THE_BROKER}"
-        self._scope.report(caused(CallbackError(message), error), held.event)
 
     async def _store(self, letter: Letter) -> None:
         await self._scope.feed.park(letter)
@@ -82,13 +72,3 @@ class Parking:
                 raise
         finally:
             held.task = None
-
-
-KEPT_BY_THE_BROKER = (
-    "It is not acked, and is released until the subscription's own dead-letter policy takes it. "
-    "With no such policy it stays until it expires."
-)
-
-
-def _name(held: Held) -> str:
-    return "A message" if held.event is NO_EVENT else f"Event {held.event.id!r}"

@@ -254,11 +254,11 @@ class Subscription:
         """Return whether the feed is to start again for the same members."""
         while self._halted and self.members:
             self.inbox.admission.decode_all()
-            for held in self.dispatcher.returnable():
+            for held in self.ledger.returnable():
                 self.dispatcher.give_back(held)
             self.state = "paused"
             self.progress.notify()
-            await self.progress.until(lambda: not (self._halted and self.members) or self.dispatcher.returnable())
+            await self.progress.until(lambda: not (self._halted and self.members) or self.ledger.returnable())
         # What is on its way back must be there first, to keep its place.
         await self.progress.until(lambda: not (self._receipts.releasing and self.members))
         return bool(self.members)
