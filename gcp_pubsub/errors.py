@@ -77,7 +77,7 @@ class Retry(PubSubError):
         number = isinstance(after, int | float) and not isinstance(after, bool)
         if after is not None and not (number and 0 <= after <= MAX_RETRY_AFTER):
             raise ConfigurationError(
-                f"Retry takes 0 to {MAX_RETRY_AFTER:g} seconds, not {after!r}. To wait longer, publish with delay=."
+                f"after must be 0 to {MAX_RETRY_AFTER:g} seconds, not {after!r}. To wait longer, publish with delay=."
             )
         super().__init__(after)
         self.after = after
