@@ -107,13 +107,14 @@ class Bus(PubSub):
         try:
             check_events(events)
             post = self._post(topic, format, local_only, delay, at)
-            prepare = post.codec.prepare
-            stamped = [prepare(event, attributes) for event in events]
-            if self._runtime.telemetry is None or not stamped:
-                stored = await self._send(post, stamped)
-            else:
-                with self._runtime.telemetry.sending(topic, stamped, carry=post.codec is EVENT) as stamped:
+            prepare, telemetry, events = post.codec.prepare, self._runtime.telemetry, list(events)
+            with post.naming_the_misfit(events, attributes):
+                stamped = [prepare(event, attributes) for event in events]
+                if telemetry is None or not stamped:
                     stored = await self._send(post, stamped)
+                else:
+                    with telemetry.sending(topic, stamped, carry=post.codec is EVENT) as stamped:
+                        stored = await self._send(post, stamped)
         except PubSubError as error:
             raise about(error, topic, None, error.unsent[0] if error.unsent else None)  # noqa: B904
         return post.all_confirmed(stamped, stored)

@@ -1,15 +1,17 @@
 """How the events of one call to `publish` or `publish_many` travel."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from datetime import datetime, timedelta
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
 from .. import formats
 from ..attributes import OWN_PREFIX
-from ..errors import ConfigurationError
+from ..errors import ConfigurationError, InvalidEventError
 from ..event import Event
 from ..formats import Codec
 from ..options import check_seconds, check_type
@@ -83,6 +85,20 @@ class Post(Struct, frozen=True, gc=False):
             event=event if by_reference and native else None,
             local=self.local_only,
         )
+
+    @contextmanager
+    def naming_the_misfit(self, events: Sequence[Any], attributes: Mapping[str, str] | None) -> Iterator[None]:
+        """If one of many events cannot be encoded, say which. Looking for it costs nothing until then."""
+        try:
+            yield
+        except InvalidEventError as error:
+            for position, event in enumerate(() if error.unsent else events):
+                try:
+                    self.codec.encode(self.codec.prepare(event, attributes))
+                except InvalidEventError as misfit:
+                    problem = f"Nothing was sent, because of events[{position}]. {misfit}"
+                    raise InvalidEventError(problem) from misfit.__cause__
+            raise
 
     def confirmed(self, event: Event, stored: Stored | None) -> Event:
         """Return an event as its subscribers will know it. One that a cache has numbered keeps that index."""

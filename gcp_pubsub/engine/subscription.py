@@ -217,9 +217,9 @@ class Subscription:
             if self.members and self.error:  # an observer still gets what had arrived when its feed ended
                 await self.progress.until(lambda: not (self.members and self.ledger.held))
                 self.dismiss()
-            self.state = "starting"
+            self.state, deserted = "starting", not self.members
             await self.feed.stop()
-            if not await self._sit_out_halt():
+            if deserted or not await self._sit_out_halt():
                 return
 
     @property

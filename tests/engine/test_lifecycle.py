@@ -5,7 +5,14 @@ import contextlib
 
 import pytest
 
-from gcp_pubsub import ClosedError, ConfigurationError, EventEmitterPubSub, RetryPolicy, UnavailableError
+from gcp_pubsub import (
+    ClosedError,
+    ConfigurationError,
+    EventEmitterPubSub,
+    InvalidEventError,
+    RetryPolicy,
+    UnavailableError,
+)
 
 from .broker import Broker
 from .clock import now, steps, virtual
@@ -196,3 +203,26 @@ async def test_flush_waits_for_publishes_and_acks_to_reach_the_broker():
         await bus.flush()
         assert broker.queue().messages == []
         await publishing
+
+
+@virtual
+async def test_a_member_that_joins_as_the_last_one_leaves_hears_that_the_feed_cannot_start():
+    broker = Broker()
+    async with broker.bus() as bus:
+        await bus.subscribe("t", print, group="g")
+        leaving = asyncio.create_task(bus.unsubscribe("t", print))
+        await steps(3)
+        broker.down = True
+        with pytest.raises(UnavailableError):
+            await bus.subscribe("t", repr, group="g")
+        await leaving
+
+
+@virtual
+async def test_publish_many_says_which_event_cannot_be_sent_and_sends_none(rig):
+    async with rig.bus as bus:
+        await bus.subscribe("t", step := Recorder())
+        with pytest.raises(InvalidEventError, match=r"events\[2\].*object has no JSON form"):
+            await bus.publish_many("t", (event(data) for data in (1, 2, object(), 4)))
+        await asyncio.sleep(1)
+    assert step.events == []
