@@ -77,6 +77,18 @@ async def test_a_message_of_the_greatest_size_is_parked(service, make_bus):
     assert await bus.redrive("jobs", "workers") == 0
 
 
+async def test_a_long_or_broken_reason_leaves_the_letter_as_older_workers_read_it(service, make_bus):
+    def refuse(event):
+        raise Reject("\ud800é" * 5000)
+
+    bus = make_bus()
+    await bus.subscribe("jobs", refuse, group="workers")
+    event = await bus.publish("jobs", {"type": "step", "run_id": "r" * 5000, "id": "i" * 5000})
+    [stored] = await until(lambda: service.messages(DEAD))
+    assert Event.from_json(stored.data) == event
+    assert await bus.redrive("jobs", "workers", [event.id]) == 1
+
+
 async def test_attributes_that_only_google_may_write_are_kept_in_the_letter(service, make_bus):
     bus, attributes = make_bus(), {"googclient_schemaencoding": "JSON", "CloudPubSubDeadLetterSourceDeliveryCount": "5"}
     await bus.subscribe("jobs", reject, group="workers", format="json")

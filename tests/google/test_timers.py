@@ -214,6 +214,65 @@ async def test_with_create_false_the_publisher_and_subscriber_roles_suffice(serv
     await bus.publish("jobs", step(), delay=DAY)
 
 
+async def test_a_publisher_that_may_not_look_trusts_the_timers_and_one_that_may_finds_them_gone(service, timed_bus):
+    provision_timers(service)
+    service.settings.role = "publisher"
+    await timed_bus().publish("jobs", step(), delay=DAY)
+    service.delete_subscription(TIMERS)
+    service.settings.role = "publisher", "viewer"
+    with pytest.raises(AccessError):
+        await timed_bus().publish("jobs", step(), delay=DAY)
+    with pytest.raises(NotFoundError, match="timers = true"):
+        await timed_bus(create=False).publish("jobs", step(), delay=DAY)
+
+
+async def test_timers_that_another_process_cleared_are_made_again_by_the_next_delay(service, timed_bus):
+    bus = timed_bus(publish_timeout=15)
+    await bus.publish("jobs", step(), delay=DAY)
+    await timed_bus().clear_topic("jobs")
+    await bus.publish("jobs", step(), delay=DAY)
+    assert service.stats(TIMERS).backlog == 1
+
+
+async def test_timers_that_appear_late_are_waited_for(service, timed_bus, errors):
+    service.settings.creation_delay = 0.2
+    bus, worker = timed_bus(), Collector()
+    await bus.subscribe("jobs", worker, group="workers")
+    await bus.publish("jobs", step(), delay=0.01)
+    await worker.has(1)
+    assert errors == []
+
+
+async def test_a_restart_of_the_emulator_is_survived(service, timed_bus):
+    bus, worker = timed_bus(), Collector()
+    await bus.subscribe("jobs", worker, group="workers")
+    await until(lambda: len(service.streams()) == 2)
+    with service.outage():
+        service.wipe()
+    await until(lambda: len(service.streams()) == 2)
+    await bus.publish("jobs", step(), delay=0.01)
+    await worker.has(1)
+
+
+async def test_none_is_lost_or_early_under_faults_and_changing_workers(service, timed_bus):
+    fired, publisher = {}, timed_bus()
+    await publisher.init("jobs", "w")
+
+    def note(event):
+        fired.setdefault(event.id, time.time() - event.data)
+
+    with service.faults.chaos(seed=3, refusals=0.1, lost_acks=0.05, drop_every=0.3):
+        for _ in range(3):
+            bus = timed_bus()
+            await bus.subscribe("jobs", note, group="w")
+            delays = [n / 200 for n in range(1, 101)]
+            await asyncio.gather(*(publisher.publish("jobs", step(time.time() + d, str(d)), delay=d) for d in delays))
+            await bus.aclose(1)
+        await timed_bus().subscribe("jobs", note, group="w")
+        await until(lambda: service.expire_leases() or len(fired) == 300)
+    assert min(fired.values()) >= 0
+
+
 async def test_timers_that_are_missing_or_denied_fail_the_first_call(service, timed_bus):
     provision(service)
     bus = timed_bus(create=False)

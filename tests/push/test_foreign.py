@@ -108,6 +108,13 @@ async def test_names_that_are_filtered_on_or_well_known_get_their_spelling_back(
     assert seen[0].attributes == {"Shop_Region": "eu", "objectId": "cat.png", "othername": "x"}
 
 
+async def test_an_unwrapped_redrive_for_another_group_is_skipped_even_as_wsgi_spells_it(bus, push):
+    seen = []
+    await bus.subscribe("jobs", seen.append, group="workers", format="json")
+    headers = metadata(SUBSCRIPTION) | {"gcp-pubsub.redrive-group": "others"}
+    assert ((await push.request(content=b"1", headers=headers)).status_code, seen) == (204, [])
+
+
 async def test_a_filter_that_an_unwrapped_push_could_never_match_acks_nothing(bus, push):
     await bus.subscribe("uploads", [].append, group=THEIRS, format="json", filter={"from": "shop"})
     response = await push.request(content=b"1", headers=metadata() | {"from": "shop"})

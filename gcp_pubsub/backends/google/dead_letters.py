@@ -136,7 +136,7 @@ class DeadLetters:
         """Lease a round of letters not yet in `leased`. Return them, and whether there may be more."""
         connection = self._connection
         now = connection.runtime.loop.time
-        silence = EMULATOR_SILENCE if connection.config.emulator else SILENCE
+        silence = SILENCE if connection.config.quirks.pulls_wait else EMULATOR_SILENCE
         fresh: list[Parked] = []
         size = fruitless = 0
         began = progressed = now()
@@ -164,7 +164,7 @@ class DeadLetters:
     async def _pull(self, path: str, count: int) -> list[Proto]:
         """Wait for some messages, and return them or none. A Pull that may not wait can miss those that are there."""
         request = protos.PULL.request(subscription=path, max_messages=count)
-        patience = EMULATOR_PULL if self._connection.config.emulator else SILENCE
+        patience = SILENCE if self._connection.config.quirks.pulls_wait else EMULATOR_PULL
         try:
             response = await self._connection.send(protos.PULL, request, patience)
         except UnavailableError as error:

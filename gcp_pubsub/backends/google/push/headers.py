@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from http import HTTPStatus
 
-from .. import messages
+from ....attributes import OWN_PREFIX
 from .refusal import Refusal
 
 _STANDARD = frozenset(
@@ -24,9 +24,8 @@ _WELL_KNOWN = (
         f"CloudPubSubDeadLetterSource{name}"
         for name in ("DeliveryCount", "Subscription", "SubscriptionProject", "TopicPublishTime")
     ),
-    *(messages.REDRIVE_GROUP, messages.REDRIVE_ID, messages.CREATED_AT),
 )
-"""What Cloud Storage, Google's dead-letter policy and this library write."""
+"""What Cloud Storage and Google's dead-letter policy write."""
 
 
 def attributes_in(headers: Mapping[str, str], filtered_by: Collection[str]) -> dict[str, str]:
@@ -38,7 +37,8 @@ def attributes_in(headers: Mapping[str, str], filtered_by: Collection[str]) -> d
     if hidden := sorted(name for name in filtered_by if _is_standard(_blurred(name))):
         reason = f"The filter reads the attribute {hidden[0]!r}, which an unwrapped push cannot carry."
         raise Refusal(HTTPStatus.BAD_REQUEST, reason, "Turn payload unwrapping off.")
-    spellings = {_blurred(name): name for name in (*_WELL_KNOWN, *filtered_by)}
+    own = [name.replace("-", "_") for name in headers if _blurred(name).startswith(_blurred(OWN_PREFIX))]
+    spellings = {_blurred(name): name for name in (*_WELL_KNOWN, *own, *filtered_by)}
     token = headers.get("authorization", "").partition(" ")[2].strip()
     attributes = {
         spellings.get(_blurred(name), name): value

@@ -71,13 +71,17 @@ class Clock:
         """Wait while too many timers are being published, as after an outage."""
         await self._progress.until(lambda: self._firing_bytes + self._overflow < self._connection.config.max_bytes)
 
+    def drop(self) -> list[str]:
+        """Forget the timers that wait here, and return their ack ids."""
+        waiting, self._waiting, self._waiting_bytes = self._waiting, [], 0
+        return [self._receipts.pop(timer.id) for timer in waiting]
+
     async def stop(self) -> None:
         """Give back what waits, so that another process has it on time, and finish what is firing."""
         self._stopped = True
         if self._alarm is not None:
             self._alarm.cancel()
-        waiting, self._waiting = self._waiting, []
-        await self._leave(defaultdict(list, {0: [self._receipts.pop(timer.id) for timer in waiting]}))
+        await self._leave(defaultdict(list, {0: self.drop()}))
         if self._tasks:
             await asyncio.wait(self._tasks)
 

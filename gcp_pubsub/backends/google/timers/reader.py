@@ -86,6 +86,8 @@ class Reader:
 
     def end(self, error: PubSubError, *, deleted: bool = False) -> None:
         self._error = error
+        if deleted and self._clock is not None:
+            self._clock.drop()
         if self._reopening is None and not self._closed:
             self._reopening = self._connection.runtime.spawn(self._reopen())
 

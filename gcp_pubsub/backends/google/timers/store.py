@@ -1,7 +1,6 @@
 """The topic and subscription in which one topic's timers wait."""
 
 import math
-from contextlib import suppress
 from datetime import timedelta
 
 from grpc import StatusCode
@@ -46,21 +45,21 @@ class TimerStore:
     async def retention(self, delay: float) -> float:
         """Make sure of a place for timers, and return for how many seconds it keeps one.
 
-        With `create=False` it is looked at only if that delay may be too long, and only if the role allows.
+        With `create=False` it is looked at only if that delay may be too long. With no right to look it is trusted.
         """
         topic, subscription = await self.paths()
-        if self._connection.runtime.loop.time() >= self._trusted_until or topic in self._connection.deleted:
-            if self._config.create:
-                await self.provide()  # a topic without a subscription keeps nothing
-            elif delay >= LEAST_RETENTION:
+        trusted = self._connection.runtime.loop.time() < self._trusted_until and topic not in self._connection.deleted
+        if not trusted and (self._config.create or delay >= LEAST_RETENTION):
+            try:
+                found = await self._resources.find(subscription)
+            except AccessError:
                 self._trusted_until = math.inf
-                with suppress(AccessError):
-                    if found := await self._resources.find(subscription):
-                        self._retention = found.message_retention_duration.ToSeconds()
+            else:
+                if found is not None:
+                    self._trust(found, topic)
+                elif await self.provide() is None:  # a topic without a subscription keeps nothing
+                    raise self.explained(NotFoundError(subscription))
         return self._retention
-
-    def distrust(self) -> None:
-        self._trusted_until = -math.inf
 
     def explained(self, error: PubSubError) -> PubSubError:
         """Add the remedy to an error about timers that were to be provisioned."""
@@ -74,14 +73,17 @@ class TimerStore:
     async def _provide(self) -> Proto:
         topic, subscription = await self.paths()
         found = await self._resources.find(subscription) or await self._create(topic, subscription)
+        self._trust(found, topic)
+        return found
+
+    def _trust(self, found: Proto, topic: str) -> None:
         if found.topic != topic or found.push_config.push_endpoint or found.filter:
             raise ConfigurationError(
-                f"{subscription} must be a pull subscription to {topic}, without a filter, to keep the timers of "
+                f"{found.name} must be a pull subscription to {topic}, without a filter, to keep the timers of "
                 f"{self._topic!r}. Delete it, or rename the topic."
             )
         self._retention = found.message_retention_duration.ToSeconds()
         self._trusted_until = self._connection.runtime.loop.time() + TRUST
-        return found
 
     async def _create(self, topic: str, subscription: str) -> Proto:
         await self._resources.ensure_topic(topic, "timers")

@@ -59,11 +59,12 @@ class Timers:
             )
         try:
             return await self._sender.send(Destination(topic, "", True), [self._timer(message) for message in batch])
-        except NotFoundError as error:
-            if not self._config.create:
+        except (NotFoundError, UnavailableError) as error:
+            if not (isinstance(error, NotFoundError) or isinstance(error.__cause__, NotFoundError)):
+                raise
+            if await store.provide() is None:
                 raise store.explained(error) from error
-            store.distrust()
-            raise UnavailableError(f"{topic} is gone, and will be made again.") from error
+            raise UnavailableError(f"{topic} has been made again, but Google does not know it yet.") from error
 
     async def provide(self, topic: str) -> None:
         """Make a topic's timers, if it has any."""
