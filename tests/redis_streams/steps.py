@@ -1,6 +1,8 @@
 """Steps that the Redis tests share."""
 
 import asyncio
+import sys
+from pathlib import Path
 
 from gcp_pubsub import GapError, RetryPolicy
 from gcp_pubsub.testing.contract.listeners import Listener, Stuck
@@ -47,3 +49,17 @@ async def present(redis, stream, count):
 
 def gaps(errors):
     return [str(error) for error in errors if isinstance(error, GapError)]
+
+
+async def flood(bus, topic, count, run="run", data=None):
+    """Publish `count` events of one run, numbered from 0 unless `data` is given."""
+    for first in range(0, count, 5000):
+        await publish(bus, topic, [data or number for number in range(first, min(first + 5000, count))], run)
+
+
+async def spawn(script, *arguments, **options):
+    """Start one of this folder's programs."""
+    path = Path(__file__).with_name(script)
+    return await asyncio.create_subprocess_exec(
+        sys.executable, path, *map(str, arguments), stdout=asyncio.subprocess.PIPE, **options
+    )

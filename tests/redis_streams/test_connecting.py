@@ -2,13 +2,24 @@
 
 import asyncio
 import socket
+import tempfile
 import traceback
 
 import pytest
 import redis as redis_py
 from redis.asyncio import Redis, RedisCluster
 
-from gcp_pubsub import AccessError, ConfigurationError, RedisStreamsPubSub, Reject, UnavailableError, connect
+from gcp_pubsub import (
+    AccessError,
+    ConfigurationError,
+    EventEmitterPubSub,
+    RedisServerCache,
+    RedisStreamsPubSub,
+    Reject,
+    UnavailableError,
+    connect,
+    with_caching,
+)
 from gcp_pubsub.backends.redis.client import CALLS
 from gcp_pubsub.testing.contract.listeners import Listener
 from tests.redis_streams.steps import calls, listen, publish
@@ -29,6 +40,13 @@ async def use_every_script(bus, topic):
     await calls(3, worker, observer)
     assert (worker.events, observer.events, await bus.get_history(topic)) == (events * 2, events, events)
     await bus.flush()
+    await bus.seek(topic, "g", "latest")
+    await bus.trim_topic(topic, "run")
+    assert await bus.get_history(topic) == []
+    await bus.publish(topic, {"type": "step", "run_id": "run"}, delay=0.001)
+    await calls(5, worker, observer)
+    async with bus.hold_lease(topic):
+        await bus.flush()
     await bus.clear_topic(topic)
     assert await bus.get_history(topic) == []
 
@@ -80,6 +98,17 @@ async def test_a_url_sets_the_database_and_the_options(redis_url, topic):
         await publish(bus, topic, range(5))
     async with Redis.from_url(f"{redis_url}/3") as redis:
         assert (await redis.xlen(f"app:{topic}"), await redis.ttl(f"app:{topic}")) == (2, -1)
+
+
+async def test_a_redis_on_a_unix_socket(errors):
+    with tempfile.TemporaryDirectory() as folder, RedisServer("--unixsocket", f"{folder}/redis 1.sock") as server:
+        url = f"redis+unix://{folder}/redis%201.sock?db=2"
+        async with connect(f"{url}&poll_interval=600", on_error=errors.append) as bus:
+            await use_every_script(bus, "t")
+        async with with_caching(EventEmitterPubSub(), RedisServerCache(url)) as bus:
+            await publish(bus, "t", [0])
+        async with Redis.from_url(server.url) as redis:
+            assert (list(await redis.info("keyspace")), errors) == (["db2"], [])
 
 
 @pytest.mark.parametrize("key_prefix", ["mastra:topic", "{app}"])
@@ -161,6 +190,8 @@ async def test_without_channels_the_bus_polls_and_says_so(make_bus, guarded, top
         "redis://:hunter2@127.0.0.1:port",
         "redis://:hunter2@127.0.0.1/zero",
         "redis://:hunter2@127.0.0.1?colour=red",
+        "redis+unix://",
+        "redis+unix://:hunter2@run/redis.sock",
         None,
         redis_py.Redis,
     ],

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from redis.asyncio import Redis
 
-from gcp_pubsub import GapError, Reject, UnavailableError
+from gcp_pubsub import EventEmitterPubSub, GapError, RedisServerCache, Reject, UnavailableError, with_caching
 from gcp_pubsub.testing.contract.listeners import Listener
 from tests.redis_streams.steps import calls, gaps, listen, publish, settled, stuck
 from tests.support.servers import RedisServer
@@ -157,3 +157,25 @@ async def test_a_full_redis_takes_publishes_again_once_workers_have_drained_it(m
         await asyncio.wait_for(publish(bus, "t", [1]), 20)
         await calls(201, worker)
         await bus.aclose()
+
+
+@pytest.mark.parametrize("kind", ["stream", "stream with a group", "cache"])
+async def test_a_redis_that_handled_events_have_filled_is_trimmed_back_to_life(make_bus, kind):
+    def bus_keeping(events, **options):
+        if kind == "cache":
+            return with_caching(EventEmitterPubSub(), RedisServerCache(server.url, max_events=events), **options)
+        return make_bus(server.url, max_length=events, **options)
+
+    with RedisServer() as server:
+        async with bus_keeping(1000) as bus, Redis.from_url(server.url) as redis:
+            await publish(bus, "t", ["x" * 50_000] * 200)
+            if kind == "stream with a group":
+                await calls(200, await listen(bus, "t", group="g"))
+                await bus.flush()
+            await redis.config_set("maxmemory", "8mb")
+        async with bus_keeping(1000, publish_timeout=0.3) as bus:
+            with pytest.raises(UnavailableError, match=r"out of memory.* lower max_length.*max_events"):
+                await publish(bus, "t", [0])
+        async with bus_keeping(10, publish_timeout=5) as bus:
+            assert (await publish(bus, "t", [1]))[0].index == 200
+            assert len(await bus.get_history("t")) == 10

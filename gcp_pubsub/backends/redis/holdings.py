@@ -43,12 +43,12 @@ class Holdings:
         return [last[run] for run in runs]
 
     def _slow(self, now: float) -> list[str]:
-        held = self._entries.values()
-        if not held or now - next(iter(held))[2] < SLOW:
+        held, crowd = self._entries.values(), self._window.messages / 2
+        if len(held) < crowd:
             return []
         waiting = {run for run, _, arrived in held if now - arrived >= SLOW}
-        counts = Counter(map(itemgetter(0), held))
-        return [run for run in waiting if counts[run] >= self._window.messages / 2]
+        counts = Counter(map(itemgetter(0), held if waiting else ()))
+        return [run for run in waiting if counts[run] >= crowd]
 
     def _heavy(self, free_bytes: int) -> list[str]:
         """A run may hold half as many bytes as are still free, so that many stuck runs leave room too."""

@@ -21,6 +21,9 @@ POLLED = 250
 POLLED_ON_CLUSTER = 10
 """The same where each takes a call of its own."""
 
+DEAF_INTERVAL = 0.5
+"""Where the channels are denied, every feed fetches after this many seconds."""
+
 
 class Listener:
     """One feed's interest in a stream."""
@@ -110,7 +113,14 @@ class News:
                 if isinstance(error, AccessError) and not refused:
                     refused = True
                     self._host.report(AccessError(f"Without its channels, the bus can only poll. {error}"))
-            await asyncio.sleep(PATIENCE if refused else next(pauses))
+            await (self._do_without_channels() if refused else asyncio.sleep(next(pauses)))
+
+    async def _do_without_channels(self) -> None:
+        """A poll finds new entries, but not a timer, a seek or what another worker has passed on."""
+        for _ in range(int(PATIENCE / DEAF_INTERVAL)):
+            await asyncio.sleep(DEAF_INTERVAL)
+            for listener in self._rota:
+                listener.ring()
 
     async def _converse(self) -> None:
         async with self._client.spare_connection() as connection, asyncio.TaskGroup() as tasks:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from ...errors import GapError
 from ...runtime.flights import Flights
+from ...runtime.quota import Quota
 from ...transport import Message, Spec, Terms, Window
 from . import entries, scripts
 from .feed import PAGE, Context, StreamFeed
@@ -50,6 +51,18 @@ class ObserverFeed(StreamFeed):
         """How many entries, numbered or not, the stream has had up to the cursor."""
         self._next_index = UNKNOWN
         self._placed = False
+        self._history_end = 0 if spec.start == "latest" else math.inf
+        """The index at which the replay is over, once a reading has told it. 0 from then on."""
+        self._deferred: list[Message] = []
+        self._quota = Quota(spec, lambda error: self.inbox.gap(error))
+
+    def defer(self, message: Message) -> bool:
+        if not self._history_end:
+            return False
+        if self._quota.admits():
+            self._quota.add(len(message.body))
+            self._deferred.append(message)
+        return True
 
     async def open(self) -> None:
         if not self._placed:  # after a pause it goes on where it was
@@ -76,7 +89,17 @@ class ObserverFeed(StreamFeed):
             found = _from_offset(found, self._offset)
             if any(message.index is not None for message in found):
                 self._offset = 0
+        if self._history_end:
+            found += self._after_history(reading)
         return found, 0 if reading.more else reading.next_timer / 1000
+
+    def _after_history(self, reading: Reading) -> list[Message]:
+        """Return the `local_only` messages that have waited for the replay, if it is over."""
+        self._history_end = min(self._history_end, reading.next_index)
+        if reading.more and self._next_index < self._history_end:
+            return []
+        deferred, self._deferred, self._history_end = self._deferred, [], 0
+        return deferred
 
     def _advance(self, reading: Reading, numbered: list[int]) -> int:
         """Move the cursor past a page, and return how many events it has missed."""

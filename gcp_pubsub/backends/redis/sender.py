@@ -37,7 +37,9 @@ class Sender:
         heads = msgpack.encode([places, [entries.head_of(message) for message in batch]])
         args = (*self._caps, *self._identity, number, heads, b"".join([message.body for message in batch]))
         try:
-            reply = await self._keys.run(scripts.PUBLISH, topic, PUBLISHERS_STATE, args)
+            reply = None
+            while reply is None:
+                reply = await self._keys.run(scripts.PUBLISH, topic, PUBLISHERS_STATE, args)
         except BaseException as error:
             self._unconfirmed[topic] = _Unconfirmed(number, dict(zip(map(_fingerprint, batch), places, strict=True)))
             if isinstance(error, Full):

@@ -34,6 +34,8 @@ class WorkerFeed(StreamFeed):
         """The number of the next fetch. It moves on only with a reply, which lets Redis repeat a lost one."""
         self._last_seek = b""
         self._polite_until = math.inf
+        self._unacked: dict[str, None] = {}
+        """Acks that have failed go with the next, as an entry's id is good for ever."""
         self._holdings = Holdings(context.window)
         self._stuck: list[str] = []
         self._trials = Trials(spec.retry)
@@ -42,7 +44,7 @@ class WorkerFeed(StreamFeed):
         place = await groups.join(self._keys, self._spec.topic, self._group, self._spec.start)
         self._server, self._epoch, last_seek = place
         if self._joined and last_seek not in (b"", self._last_seek):
-            self.inbox.rewind()
+            self._follow_seek(last_seek)
         self._last_seek, self._joined, self._stopped = last_seek, True, False
         self._holdings.clear()
 
@@ -92,7 +94,9 @@ class WorkerFeed(StreamFeed):
                 await self._settle("leave")
 
     async def ack(self, receipts: Sequence[str]) -> None:
-        await self._settle("ack", receipts, self._holdings.remove(receipts))
+        self._unacked.update(dict.fromkeys(receipts))
+        await self._settle("ack", list(self._unacked), self._holdings.remove(receipts))
+        self._unacked.clear()
         if self._stuck or self._trials.suspects:
             self._trials.settled(receipts)
             self._listener.ring()
@@ -140,6 +144,7 @@ class WorkerFeed(StreamFeed):
     def _follow_seek(self, last_seek: bytes) -> None:
         self._last_seek = last_seek
         self._holdings.clear()
+        self._unacked.clear()
         self._trials.suspects.clear()
         self.inbox.rewind()
         self._listener.ring()

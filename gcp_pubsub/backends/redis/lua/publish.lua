@@ -1,5 +1,5 @@
 -- Stores messages and numbers them, once however often it is called. Returns their places and indices, packed.
--- A delayed message has the index -1.
+-- A delayed message has the index -1. Nil asks for another call.
 local sent = KEYS[OWN_KEYS]
 local max_length, max_backlog = ARGV[2], tonumber(ARGV[3])
 local publisher, memory, request = ARGV[4], tonumber(ARGV[5]), tonumber(ARGV[6])
@@ -13,7 +13,7 @@ if previous then
   if request <= tonumber(number) then return reply end
 end
 
-fire_timers() -- or this publish would overtake those that are due
+if fire_timers() == 0 then return end -- this publish must not overtake those that are due
 local event_ids = {}
 for _, head in ipairs(heads) do event_ids[#event_ids + 1] = head[3] or nil end
 look_up(event_ids)

@@ -1,0 +1,70 @@
+"""A primary is demoted, and its address leads to the new one."""
+
+import asyncio
+from contextlib import asynccontextmanager, suppress
+
+import pytest
+from redis.asyncio import Redis
+
+from gcp_pubsub import EventEmitterPubSub, RedisServerCache, with_caching
+from tests.redis_streams.steps import calls, listen, publish
+from tests.support.servers import RedisServer
+from tests.support.waiting import until
+
+
+@asynccontextmanager
+async def address(ports):
+    """Yield a URL whose new connections go to `ports[0]`, as with a DNS name."""
+    relays = set()
+
+    async def pipe(reader, writer):
+        with suppress(OSError):
+            while chunk := await reader.read(65536):
+                writer.write(chunk)
+        writer.close()
+
+    async def relay(reader, writer):
+        relays.add(asyncio.current_task())
+        far_reader, far_writer = await asyncio.open_connection("127.0.0.1", ports[0])
+        await asyncio.gather(pipe(reader, far_writer), pipe(far_reader, writer))
+
+    async with await asyncio.start_server(relay, "127.0.0.1", 0) as server:
+        yield f"redis://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        await asyncio.wait(relays, timeout=20)
+
+
+@pytest.mark.parametrize("kind", ["stream", "a caller's client", "cache"])
+async def test_a_bus_dials_again_when_its_redis_has_become_a_replica(make_bus, kind):
+    async def caught_up():
+        offsets = [(await one.info("replication"))["master_repl_offset"] for one in (old, new)]
+        return (await new.info("replication"))["master_link_status"] == "up" and offsets[0] == offsets[1]
+
+    with (
+        RedisServer("--repl-diskless-sync-delay", 0) as first,
+        RedisServer("--replicaof", "127.0.0.1", first.port) as second,
+    ):
+        ports = [first.port]
+        async with (
+            address(ports) as url,
+            Redis.from_url(first.url) as old,
+            Redis.from_url(second.url) as new,
+            Redis.from_url(url) as client,
+        ):
+            if kind == "cache":
+                bus = with_caching(EventEmitterPubSub(), RedisServerCache(url), publish_timeout=5)
+            else:
+                bus = make_bus(url if kind == "stream" else client, publish_timeout=5)
+            async with bus:
+                listeners = [await listen(bus, "t", group=group) for group in ("g", None)]
+                await publish(bus, "t", [0])
+                await calls(2, *listeners)
+                await bus.flush()
+                await until(caught_up)
+                await new.execute_command("REPLICAOF", "NO", "ONE")
+                await old.execute_command("REPLICAOF", "127.0.0.1", second.port)
+                ports[0] = second.port
+
+                assert [event.index for event in await publish(bus, "t", [1, 2])] == [1, 2]
+                await calls(6, *listeners)
+                assert [listener.data for listener in listeners] == [[0, 1, 2]] * 2
+                await until(lambda: bus.health().ok)

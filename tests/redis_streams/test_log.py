@@ -1,0 +1,181 @@
+"""The stream as a log: repeats, holes and seeking."""
+
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from gcp_pubsub import ConfigurationError, Event, GapError, NotFoundError
+from gcp_pubsub.testing.contract.listeners import Listener
+from tests.redis_streams.steps import calls, flood, gaps, listen, publish, settled, stuck
+from tests.redis_streams.test_formats import mastra
+from tests.support.waiting import until
+
+
+def by_parity(number):
+    return "odd" if number % 2 else "even"
+
+
+async def indices(bus, topic):
+    return [event.index for event in await bus.get_history(topic)]
+
+
+async def replay(bus, topic, offset, count):
+    listener = Listener()
+    await bus.subscribe_from_offset(topic, offset, listener)
+    await calls(count, listener)
+    return listener
+
+
+async def a_later_moment():
+    """Return a time that is in another millisecond than all before it."""
+    moment = datetime.now(UTC) + timedelta(milliseconds=2)
+    await until(lambda: datetime.now(UTC) > moment)
+    return moment
+
+
+async def test_a_repeat_is_stored_once_and_a_namesake_is_kept(make_bus, topic):
+    bus, other = make_bus(), make_bus()
+    namesakes = [
+        Event("a", 1, "r", "id"),
+        Event("b", 1, "r", "id"),
+        Event("a", 2, "r", "id"),
+        Event("a", 1, "s", "id"),
+        Event("a", 1, "r", "id", attributes={"k": "v"}),
+    ]
+    assert [event.index for event in await bus.publish_many(topic, namesakes * 2)] == [0, 1, 2, 3, 4] * 2
+    await flood(bus, topic, 5000)
+    later = [event.replace(created_at=datetime.now(UTC)) for event in namesakes]
+    assert [(await other.publish(topic, event)).index for event in later] == [0, 1, 2, 3, 4]
+    assert await bus.get_history(topic, limit=5) == [event.replace(index=n) for n, event in enumerate(namesakes)]
+
+
+async def test_an_event_that_is_no_longer_stored_is_no_repeat(make_bus, topic):
+    bus = make_bus(max_length=2)
+    first, second, _ = await publish(bus, topic, range(3), run=str)
+    await bus.trim_topic(topic, second.run_id)
+    assert [(await bus.publish(topic, event)).index for event in (second, first)] == [3, 4]
+
+
+@pytest.mark.parametrize("offset", [0, 1, 4])
+async def test_holes_at_the_front_and_further_on_are_no_gap(make_bus, topic, redis, stream, errors, offset):
+    bus = make_bus()
+    await publish(bus, topic, range(7), run=lambda n: "kept" if n == 3 else "over")
+    await bus.trim_topic(topic, "over")
+    assert (await indices(bus, topic), await redis.xlen(stream)) == ([3], 1)
+    await publish(bus, topic, [7])
+    expected = [index for index in (3, 7) if index >= offset]
+    assert (await replay(bus, topic, offset, len(expected))).data == expected
+    worker = await listen(bus, topic, group="g")
+    await calls(2, worker)
+    assert (worker.data, errors) == ([3, 7], [])
+
+
+async def test_a_topic_that_is_trimmed_whole_again_and_again_is_no_gap(make_bus, topic, errors):
+    bus = make_bus()
+    worker = await listen(bus, topic, group="g")
+    for round_number in range(1, 4):
+        await publish(bus, topic, range(3))
+        await calls(3 * round_number, worker)
+        await bus.flush()
+        await bus.trim_topic(topic, "run")
+    listener = await replay(bus, topic, 0, 0)
+    await publish(bus, topic, ["last"])
+    await calls(11, worker, listener)
+    assert ([event.index for event in listener.events], errors) == ([9], [])
+
+
+async def test_what_the_cap_took_is_still_a_gap_beside_holes(make_bus, topic, errors):
+    bus = make_bus(max_length=6)
+    await publish(bus, topic, range(10), run=by_parity)
+    await bus.trim_topic(topic, "even")
+    assert ((await replay(bus, topic, 4, 3)).data, errors) == ([5, 7, 9], [])
+    with pytest.raises(GapError, match="3 event") as raised:
+        async with bus.stream(topic, offset=1) as events:
+            await anext(aiter(events))
+    assert raised.value.offset == 4
+
+
+async def test_what_the_backlog_s_cap_takes_from_a_group_is_counted_beside_holes(make_bus, topic, errors):
+    first = make_bus()
+    early = await listen(first, topic, group="g")
+    await publish(first, topic, range(10), run=by_parity)
+    await calls(10, early)
+    await first.aclose(20)
+    bus = make_bus(max_length=2, max_backlog=5)
+    await bus.trim_topic(topic, "even")
+    await publish(bus, topic, range(12))
+    await calls(5, await listen(bus, topic, group="g"))
+    assert [report[:10] for report in gaps(errors)] == ["7 event(s)"]
+
+
+async def test_a_group_still_gets_a_dropped_run_which_is_deleted_afterwards(make_bus, topic, redis, stream, errors):
+    bus = make_bus()
+    await bus.init(topic, "g")
+    await publish(bus, topic, range(4), run=by_parity)
+    await bus.trim_topic(topic, "even")
+    assert await indices(bus, topic) == (await replay(bus, topic, 0, 2)).data == [1, 3]
+    worker = await listen(bus, topic, group="g")
+    await calls(4, worker)
+    await bus.aclose(20)
+    assert (await redis.xlen(stream), await redis.exists(f"{{{stream}}}:dropped"), errors) == (2, 0, [])
+
+
+async def test_mastra_s_entries_can_be_trimmed(make_bus, topic, redis, stream, errors):
+    bus = make_bus()
+    for number in range(3):
+        await redis.xadd(stream, mastra(number))
+    await bus.trim_topic(topic, "run", keep=lambda event: event.data == 2)
+    assert ((await replay(bus, topic, 0, 1)).data, errors) == ([2], [])
+
+
+async def test_a_worker_in_another_process_follows_a_seek_at_once(make_bus, topic, redis, stream, errors):
+    bus = make_bus()
+    worker = await listen(make_bus(), topic, group="g")
+    await publish(bus, topic, [0, 1])
+    between = await a_later_moment()
+    await publish(bus, topic, [2, 3])
+    await calls(4, worker)
+    for to, total in [(between, 6), ("earliest", 10)]:
+        await settled(redis, stream)
+        await bus.seek(topic, "g", to)
+        await calls(total, worker)
+    assert (worker.data, set(worker.attempts), errors) == ([0, 1, 2, 3, 2, 3, 0, 1, 2, 3], {1}, [])
+
+
+async def test_a_seek_to_latest_takes_what_a_worker_has_not_started(make_bus, topic, redis, stream):
+    bus, workers_bus = make_bus(), make_bus()
+    worker = await listen(workers_bus, topic, stuck(), group="g")
+    await publish(bus, topic, range(5))
+    await calls(1, worker)
+    await bus.seek(topic, "g", "latest")
+    await until(lambda: workers_bus.health().subscriptions[0].held == 1)
+    await publish(bus, topic, [5])
+    worker.go.set()
+    await until(lambda: 5 in worker.data)
+    await settled(redis, stream)
+    assert worker.data == [0, 5]
+
+
+async def test_a_loss_after_a_seek_to_a_time_is_counted(make_bus, topic, errors):
+    bus = make_bus(max_length=10, max_backlog=10)
+    await bus.init(topic, "g")
+    await publish(bus, topic, range(3))
+    between = await a_later_moment()
+    await publish(bus, topic, range(3))
+    await bus.seek(topic, "g", between)
+    await publish(bus, topic, range(9))
+    await calls(10, await listen(bus, topic, group="g"))
+    assert [report[:10] for report in gaps(errors)] == ["2 event(s)"]
+
+
+@pytest.mark.parametrize("to", ["earliest", datetime(2020, 1, 1, tzinfo=UTC)], ids=str)
+async def test_a_seek_that_can_bring_nothing_back_raises(make_bus, topic, redis, stream, to):
+    bus = make_bus()
+    await publish(bus, topic, [0])
+    with pytest.raises(NotFoundError, match="no group"):
+        await bus.seek(topic, "g", to)
+    await calls(1, await listen(bus, topic, group="g"))
+    await settled(redis, stream)
+    await redis.xtrim(stream, 0, approximate=False)
+    with pytest.raises(ConfigurationError, match="max_length"):
+        await bus.seek(topic, "g", to)

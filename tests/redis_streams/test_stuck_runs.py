@@ -1,0 +1,132 @@
+"""One run that does not move holds up no other, however long it is."""
+
+import asyncio
+
+import pytest
+
+from gcp_pubsub import RetryPolicy
+from gcp_pubsub.backends.redis import holdings
+from gcp_pubsub.testing.contract.listeners import Listener, explode
+from tests.redis_streams.steps import calls, flood, listen, present, publish, settled, stuck
+from tests.support.waiting import until
+
+OTHERS = [f"other-{number}" for number in range(200)]
+FOR_EVER = RetryPolicy(max_attempts=None, min_delay=0.05, max_delay=0.05)
+
+
+class Work(Listener):
+    """Hangs in the runs named `stuck…`, or fails in them, until `go` is set."""
+
+    def __init__(self, failing=False):
+        super().__init__(self._work)
+        self.go, self.done, self._failing = asyncio.Event(), {}, failing
+
+    async def _work(self, event):
+        if event.run_id.startswith("stuck") and not self.go.is_set():
+            explode(event) if self._failing else await self.go.wait()
+        self.done.setdefault(event.run_id, []).append(event.data)
+
+    async def others_pass(self):
+        await until(lambda: all(run in self.done for run in OTHERS))
+
+
+@pytest.mark.parametrize(
+    ("length", "workers", "failing"), [(5000, 1, False), (5000, 1, True), (12_000, 3, True), (50_000, 2, False)]
+)
+async def test_other_runs_pass_a_long_one_which_then_ends_in_order(make_bus, topic, length, workers, failing):
+    buses, work = [make_bus() for _ in range(workers)], Work(failing)
+    await buses[0].init(topic, "g")
+    await flood(buses[0], topic, length, "stuck")
+    await publish(buses[0], topic, OTHERS, run=str)
+    for bus in buses:
+        await bus.subscribe(topic, work, group="g", retry=FOR_EVER)
+    await work.others_pass()
+    assert sum(bus.health().subscriptions[0].held for bus in buses) <= 2200
+    assert all(bus.health().ok for bus in buses)
+    work.go.set()
+    await until(lambda: len(work.done.get("stuck", ())) >= length)
+    assert work.done["stuck"] == list(range(length))
+
+
+async def test_stuck_runs_of_large_events_leave_room_in_max_bytes(make_bus, topic, errors):
+    bus, work = make_bus(max_bytes=2**20), Work()
+    for run in range(4):
+        await flood(bus, topic, 100, f"stuck-{run}", data="x" * 20_000)
+    await publish(bus, topic, OTHERS, run=str)
+    await bus.subscribe(topic, work, group="g")
+    await work.others_pass()
+    work.go.set()
+    await until(lambda: len(work.finished) == 600)
+    assert errors == []
+
+
+async def test_other_runs_pass_a_long_one_that_is_only_slow(make_bus, topic, monkeypatch):
+    monkeypatch.setattr(holdings, "SLOW", 0.1)
+    bus = make_bus(max_messages=100)
+    await flood(bus, topic, 5000, "slow")
+    await publish(bus, topic, OTHERS, run=str)
+    work = await listen(bus, topic, Listener(lambda event: event.run_id == "slow" and asyncio.sleep(0.02)), group="g")
+    await until(lambda: set(OTHERS) <= set(work.finished))
+    assert len(work.finished) < 1000
+
+
+async def test_a_worker_with_no_room_at_all_holds_up_no_other(make_bus, topic, redis, stream):
+    full, work = await listen(make_bus(max_bytes=1), topic, stuck(), group="g"), Work()
+    await flood(make_bus(), topic, 11_000, "stuck")
+    await calls(1, full)
+    await publish(make_bus(), topic, OTHERS, run=str)
+    await listen(make_bus(), topic, work, group="g")
+    await work.others_pass()
+    assert len(work.events) == 200
+
+
+@pytest.mark.parametrize("leave", ["unsubscribe", "close"])
+async def test_a_stuck_run_passes_whole_to_the_next_worker(make_bus, topic, redis, stream, leave):
+    first, work, heir = make_bus(max_bytes=20_000), Work(failing=True), Listener()
+    await flood(first, topic, 3000, "stuck")
+    await publish(first, topic, OTHERS, run=str)
+    await first.subscribe(topic, work, group="g", retry=FOR_EVER)
+    await work.others_pass()
+    await first.flush()
+    await (first.unsubscribe(topic, work) if leave == "unsubscribe" else first.aclose(20))
+    await listen(make_bus(), topic, heir, group="g")
+    await calls(3000, heir)
+    await settled(redis, stream)
+    assert (heir.data, set(heir.attempts[1:])) == (list(range(3000)), {1})
+    await present(redis, stream, 1)
+
+
+async def test_a_run_stays_with_its_worker_when_its_newest_event_is_filtered_out(make_bus, topic, redis, stream):
+    async def step(number, wanted):
+        await holder.publish(topic, {"type": "t", "run_id": "r", "data": number}, attributes={"wanted": wanted})
+
+    async def one_pending():
+        return (await redis.xpending(stream, "g"))["pending"] == 1
+
+    holder, options = make_bus(), {"group": "g", "filter": {"wanted": "yes"}}
+    busy = await listen(holder, topic, stuck(), **options)
+    await step(0, "yes")
+    await step(1, "no")
+    await until(lambda: holder.health().subscriptions[0].skipped)
+    await until(one_pending)
+    idle = await listen(make_bus(), topic, **options)
+    await present(redis, stream, 2)
+    await step(2, "yes")
+    await until(lambda: holder.health().subscriptions[0].received == 3 or idle.events)
+    busy.go.set()
+    await calls(2, busy, idle)
+    assert (busy.data, idle.data) == ([0, 2], [])
+
+
+async def test_a_worker_that_waives_order_takes_no_event_from_a_run_that_another_keeps_in_order(
+    make_bus, topic, redis, stream
+):
+    bus = make_bus()
+    ordered = await listen(bus, topic, stuck(), group="g")
+    await publish(bus, topic, [0])
+    await calls(1, ordered)
+    unordered = await listen(make_bus(), topic, group="g", ordered=False)
+    await present(redis, stream, 2)
+    await publish(bus, topic, range(1, 50))
+    await until(lambda: bus.health().subscriptions[0].received + len(unordered.events) == 50)
+    assert unordered.data == []
