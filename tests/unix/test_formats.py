@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from gcp_pubsub import Event, InvalidEventError, PubSubError
 from gcp_pubsub.backends.unix import codec, frames
 from gcp_pubsub.backends.unix.codec import TAG
-from gcp_pubsub.backends.unix.router import Router
+from gcp_pubsub.backends.unix.exchange import Exchange
 from gcp_pubsub.codec import MAX_DEPTH
 
 TAGS = ["Date", "BigInt", "URL", "RegExp", "Map", "Set", "Error", "Class", "Undefined", "gcp_pubsub", "1"]
@@ -27,6 +27,11 @@ values = st.recursive(
 )
 
 
+def read(raw):
+    body, only_group = codec.read(raw)
+    return Event.from_json(body), only_group
+
+
 def test_an_event_is_written_like_this():
     event = Event("step", {TAG: "Set", "v": []}, "r", "e1", datetime(2026, 1, 2, tzinfo=UTC))
     line = (
@@ -35,7 +40,7 @@ def test_an_event_is_written_like_this():
         b'"gcpPubsubEscaped":{"__m_codec__":"Class","n":"gcp_pubsub","v":"yes"}}'
     )
     assert codec.write(event.to_json()) == line
-    assert codec.read(line) == (event, None)
+    assert read(line) == (event, None)
 
 
 @pytest.mark.parametrize(
@@ -60,19 +65,19 @@ def test_any_data_comes_back_unchanged(data, name):
     event = Event.create({"type": name, "run_id": name, "data": data, "more": data})
     line = frames.dump(frames.Frame("publish", name, event=msgspec.Raw(codec.write(event.to_json()))))
     assert line.count(b"\n") == 1
-    assert codec.read(bytes(frames.load(line).event)) == (event, None)
+    assert read(bytes(frames.load(line).event)) == (event, None)
 
 
 def test_an_event_that_node_unescaped_is_escaped_when_it_is_published_again():
     arrived = b'{"type":"t","runId":"r","data":{"__m_codec__":"Undefined"},"gcpPubsubEscaped":"yes"}'
     again = codec.for_group(arrived, "g")
     assert codec.untag(json.loads(again))["data"] == {TAG: "Undefined"}
-    assert codec.read(again)[1] == "g"
+    assert read(again)[1] == "g"
 
 
 @given(values)
 def test_any_tagged_value_is_read_as_json(data):
-    event, _ = codec.read(json.dumps({"type": "t", "runId": "r", "data": data, "createdAt": data}).encode())
+    event, _ = read(json.dumps({"type": "t", "runId": "r", "data": data, "createdAt": data}).encode())
     assert json.loads(json.dumps(event.data)) == event.data
 
 
@@ -80,7 +85,7 @@ def test_any_tagged_value_is_read_as_json(data):
 def test_noise_is_no_frame_and_no_event(noise):
     assert frames.load(noise) is None
     with pytest.raises(InvalidEventError):
-        codec.read(noise)
+        read(noise)
 
 
 SAMPLE = (
@@ -102,13 +107,13 @@ def test_a_damaged_frame_is_ignored_or_refused_or_read_as_an_event_that_can_trav
         line = line[:at] + insert + line[at + cut :]
     frame = frames.load(line)
     try:
-        event = frame and codec.read(bytes(frame.event))[0]
+        event = frame and read(bytes(frame.event))[0]
     except InvalidEventError:
         event = None
     if event is None:
         assert line != SAMPLE
     else:
-        assert codec.read(codec.write(event.to_json()))[0] == event
+        assert read(codec.write(event.to_json()))[0] == event
 
 
 def test_the_deepest_event_survives_its_escape():
@@ -116,14 +121,14 @@ def test_the_deepest_event_survives_its_escape():
     for _ in range(MAX_DEPTH - 2):
         data = [data]
     event = Event.create({"type": "t", "run_id": "r", "data": data})
-    assert codec.read(codec.write(event.to_json())) == (event, None)
+    assert read(codec.write(event.to_json())) == (event, None)
 
 
 @pytest.mark.parametrize("depth", [900, 100_000])
 def test_deep_nesting_is_refused(depth):
     event = b'{"type":"t","runId":"r","data":' + b"[" * depth + b"]" * depth + b"}"
     with pytest.raises(InvalidEventError):
-        codec.read(event)
+        read(event)
     assert frames.load(b"[" * depth) is None
 
 
@@ -175,13 +180,13 @@ any_frame = st.fixed_dictionaries(
 @settings(max_examples=40)
 @given(st.lists(st.tuples(st.integers(0, 2), any_frame), min_size=10, max_size=30))
 def test_no_series_of_frames_breaks_a_broker(series):
-    router, peers = Router(pytest.fail), [Peer(True), Peer(True), Peer(False)]
+    exchange, peers = Exchange(pytest.fail), [Peer(True), Peer(True), Peer(False)]
     for sender, fields in series:
         if frame := frames.load(json.dumps(fields).encode()):
-            router.handle(peers[sender], frame)
-            router.resume()
+            exchange.handle(peers[sender], frame)
+            exchange.resume()
     for peer in peers:
-        router.disconnect(peer)
-    router.export()
-    assert router.export() == []
+        exchange.disconnect(peer)
+    exchange.export()
+    assert exchange.export() == []
     assert all(frames.load(line) for peer in peers for line in peer.lines)

@@ -4,11 +4,10 @@ import os
 import re
 
 from ...base import Mode
-from ...delivery.bus import Bus
-from ...delivery.runtime import ErrorHook, Runtime
+from ...bus import Bus
 from ...errors import ConfigurationError
 from ...options import check_count
-from .client import Client
+from ...runtime.tasks import ErrorHook
 from .election import socket_path
 from .transport import SocketTransport
 
@@ -34,10 +33,9 @@ class UnixSocketPubSub(Bus):
         on_error: ErrorHook | None = None,
     ) -> None:
         check_count("max_queued_bytes", max_queued_bytes)
-        runtime = Runtime("unix_socket", on_error)
         self._path = socket_path(path)
-        client = Client(runtime, self._path, _permissions(mode), max_queued_bytes, publish_timeout)
-        super().__init__(runtime, SocketTransport(runtime, client, publish_timeout), close_timeout)
+        transport = SocketTransport(self._path, _permissions(mode), max_queued_bytes, publish_timeout)
+        super().__init__(transport, close_timeout=close_timeout, publish_timeout=publish_timeout, on_error=on_error)
 
     @property
     def supported_modes(self) -> tuple[Mode, ...]:

@@ -4,12 +4,13 @@ import asyncio
 import socket
 from contextlib import aclosing, suppress
 
-from ...delivery.runtime import Runtime, Signal
 from ...errors import GapError, PubSubError, UnavailableError
+from ...runtime.waiting import Signal
+from ...transport import Host
 from . import frames
 from .election import Seat
+from .exchange import Exchange
 from .frames import Frame, dump
-from .router import Router
 from .wire import Wire, own
 
 GRACE = 0.75
@@ -24,15 +25,15 @@ HEIR_PATIENCE = 2.0
 
 
 class _Client:
-    """A connection, which is a `Peer` to the router."""
+    """A connection, which is a `Peer` to the exchange."""
 
-    def __init__(self, runtime: Runtime, sock: socket.socket, max_queued_bytes: int) -> None:
-        self.wire = Wire(runtime, sock)
+    def __init__(self, host: Host, sock: socket.socket, max_queued_bytes: int) -> None:
+        self.wire = Wire(host, sock)
         self.python = False
         self.leaving = False
         self.heard_out = False
         self.publishes = 0
-        self._runtime = runtime
+        self._host = host
         self._cap = max_queued_bytes
         self._gaps: set[str] = set()
 
@@ -51,7 +52,7 @@ class _Client:
                 f"A subscriber of topic {topic!r} has over {self._cap:,} bytes of events unread, so it {fate}. "
                 "Keep its event loop free, or raise max_queued_bytes."
             )
-            self._runtime.report(GapError(problem))
+            self._host.report(GapError(problem))
             if self.python:
                 self.send(dump(Frame(frames.GAP, topic, error=problem)))
             else:
@@ -61,28 +62,28 @@ class _Client:
 class Broker:
     """Serves until `stop`, or until the path is no longer its own. Its process is a client like any other."""
 
-    def __init__(self, runtime: Runtime, seat: Seat, router: Router, max_queued_bytes: int, *, takeover: bool) -> None:
-        self._runtime = runtime
+    def __init__(self, host: Host, seat: Seat, exchange: Exchange, max_queued_bytes: int, *, takeover: bool) -> None:
+        self._host = host
         self._seat = seat
-        self._router = router
+        self._exchange = exchange
         self._max_queued_bytes = max_queued_bytes
         self._clients: dict[_Client, asyncio.Task[None]] = {}
-        self._opens_at = runtime.loop.time() + GRACE * takeover
+        self._opens_at = host.loop.time() + GRACE * takeover
         self._held_back = False
         self._stopping = False
         self._handing_over = False
         self._changed = Signal()
         self._local = self._admit(seat.broker_end)
-        self._life = runtime.spawn(self._live())
+        self._life = host.spawn(self._live())
 
     async def stop(self) -> None:
-        """Hand over to another process. What no one could take stays in the router."""
+        """Hand over to another process. What no one could take stays in the exchange."""
         self._stopping = True
         self._changed.notify()
         await asyncio.wait([self._life])
 
     async def _live(self) -> None:
-        loop, listener = self._runtime.loop, self._seat.listener
+        loop, listener = self._host.loop, self._seat.listener
         try:
             self._listen()
             with suppress(OSError):
@@ -90,7 +91,7 @@ class Broker:
                     self._listen()
             if self._held_back:  # those publishes still need their subscribers
                 await asyncio.sleep(self._opens_at - loop.time())
-            if self._router.keeps_anything:  # just after a takeover, an heir may still be on its way here
+            if self._exchange.keeps_anything:  # just after a takeover, an heir may still be on its way here
                 await self._changed.until(self._heirs, self._opens_at - loop.time())
             self._accept()
             loop.remove_reader(listener)
@@ -104,7 +105,7 @@ class Broker:
             self._seat.vacate()
 
     def _listen(self) -> None:
-        self._runtime.loop.add_reader(self._seat.listener, self._accept)
+        self._host.loop.add_reader(self._seat.listener, self._accept)
 
     def _accept(self) -> None:
         try:
@@ -113,13 +114,13 @@ class Broker:
         except (BlockingIOError, ConnectionError):
             pass
         except OSError as error:  # out of descriptors: try again at the next check of the path
-            self._runtime.loop.remove_reader(self._seat.listener)
+            self._host.loop.remove_reader(self._seat.listener)
             path = str(self._seat.path)
-            self._runtime.report(UnavailableError(f"The broker at {path!r} cannot accept a client: {error.strerror}."))
+            self._host.report(UnavailableError(f"The broker at {path!r} cannot accept a client: {error.strerror}."))
 
     def _admit(self, sock: socket.socket) -> _Client:
-        client = _Client(self._runtime, sock, self._max_queued_bytes)
-        self._clients[client] = self._runtime.spawn(self._serve(client))
+        client = _Client(self._host, sock, self._max_queued_bytes)
+        self._clients[client] = self._host.spawn(self._serve(client))
         return client
 
     async def _serve(self, client: _Client) -> None:
@@ -129,20 +130,20 @@ class Broker:
                     async for batch in batches:
                         await self._handle(client, batch)
             except PubSubError as error:
-                self._runtime.report(GapError(f"A client of {str(self._seat.path)!r} is disconnected. {error}"))
+                self._host.report(GapError(f"A client of {str(self._seat.path)!r} is disconnected. {error}"))
             client.heard_out = True
             self._changed.notify()
             if self._handing_over:
                 await asyncio.Future()  # there is more to write; the handover cancels this
         finally:
             if not self._handing_over:
-                self._router.disconnect(client)
-                self._router.resume()
+                self._exchange.disconnect(client)
+                self._exchange.resume()
             del self._clients[client]
             await client.wire.close()
 
     async def _handle(self, client: _Client, batch: list[Frame]) -> None:
-        wait = self._opens_at - self._runtime.loop.time()
+        wait = self._opens_at - self._host.loop.time()
         for frame in batch:
             if wait > 0 and not self._handing_over and frame.type == frames.PUBLISH:
                 self._held_back = True
@@ -154,14 +155,14 @@ class Broker:
                 client.python = True
                 client.send(dump(Frame(frames.HELLO)))
                 if client is not self._local:
-                    self._router.keep_informed(client)
+                    self._exchange.keep_informed(client)
                     self._changed.notify()
             elif frame.type == frames.GOODBYE:
                 client.leaving = True
             else:
                 client.publishes += frame.type == frames.PUBLISH
-                self._router.handle(client, frame)
-        self._router.resume()
+                self._exchange.handle(client, frame)
+        self._exchange.resume()
 
     async def _hand_over(self) -> None:
         self._handing_over = True
@@ -178,8 +179,8 @@ class Broker:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-        deadline = self._runtime.loop.time() + STEP
-        while inherited and self._seat.is_ours and self._runtime.loop.time() < deadline:
+        deadline = self._host.loop.time() + STEP
+        while inherited and self._seat.is_ours and self._host.loop.time() < deadline:
             await asyncio.sleep(0.005)
 
     async def _see_off(self, client: _Client) -> None:
@@ -187,14 +188,12 @@ class Broker:
         client.heard_out = True
         client.send(dump(Frame(frames.TAKEN, count=client.publishes)))  # it can no longer ask, and would repeat them
         alive = await client.wire.drain(STEP)
-        self._router.disconnect(client, alive=alive)
+        self._exchange.disconnect(client, alive=alive)
         if not alive:
             client.leaving = True
             if client.wire.at_risk:
                 path = str(self._seat.path)
-                self._runtime.report(
-                    GapError(f"A subscriber on {path!r} was not reading, and loses its queued events.")
-                )
+                self._host.report(GapError(f"A subscriber on {path!r} was not reading, and loses its queued events."))
 
     def _heirs(self) -> list[_Client]:
         return [
@@ -202,7 +201,7 @@ class Broker:
         ]
 
     async def _bequeath(self, heir: _Client) -> bool:
-        state = self._router.export()
+        state = self._exchange.export()
         for frame in (*state, Frame(frames.HEIR)):
             heir.send(dump(frame))
         inherited = False
@@ -211,5 +210,5 @@ class Broker:
         finally:
             if not inherited:
                 for frame in state:
-                    self._router.serve(frame)
+                    self._exchange.serve(frame)
         return inherited

@@ -8,14 +8,16 @@ from contextlib import aclosing, asynccontextmanager, suppress
 from pathlib import Path
 from typing import Protocol
 
-from ...delivery.runtime import Runtime, Signal, caused
 from ...errors import GapError, PubSubError, UnavailableError
+from ...runtime.failures import copied
+from ...runtime.waiting import Signal
+from ...transport import Host
 from . import frames
 from .broker import Broker
 from .election import PAUSE, Seat, elect
+from .exchange import Exchange
 from .frames import Frame
 from .link import Link
-from .router import Router
 from .wire import Wire
 
 MAX_UNCONFIRMED = 64 * 2**20
@@ -36,14 +38,14 @@ class Listener(Protocol):
 class Client:
     listener: Listener
 
-    def __init__(self, runtime: Runtime, path: Path, mode: int, max_queued_bytes: int, timeout: float) -> None:
-        self.router = Router(runtime.report)
+    def __init__(self, host: Host, path: Path, mode: int, max_queued_bytes: int, timeout: float) -> None:
+        self.exchange = Exchange(host.report)
         self.link: Link | None = None
         self.broker: Broker | None = None
         self.name = f"the socket {str(path)!r}"
         self.unconfirmed: deque[bytes] = deque()
         """Publishes that are sent again if the broker goes."""
-        self._runtime = runtime
+        self.host = host
         self._path = path
         self._mode = mode
         self._max_queued_bytes = max_queued_bytes
@@ -60,12 +62,12 @@ class Client:
     async def ready(self) -> Link:
         """Return a working link. Raise if the next attempt to get one fails."""
         if self._task is None:
-            self._task = self._runtime.spawn(self._live())
+            self._task = self.host.spawn(self._live())
         earlier = self._failure
         await self._changed.until(lambda: (self.link and not self.link.wire.broken) or self._failure is not earlier)
         if self.link is None:
             assert self._failure is not None
-            raise caused(type(self._failure)(*self._failure.args), self._failure.__cause__)
+            raise copied(self._failure)
         return self.link
 
     @asynccontextmanager
@@ -92,7 +94,7 @@ class Client:
             link = await self.ready()  # which has sent them again
 
     async def ask(self, *requests: Frame) -> list[Frame]:
-        """Have a Python broker act on these frames, or else our own router, and return the replies."""
+        """Have a Python broker act on these frames, or else our own exchange, and return the replies."""
         async with self.patience():
             while True:
                 link = await self.ready()
@@ -103,12 +105,12 @@ class Client:
                     break
         if link.python:
             return replies
-        return [reply for request in requests for reply in self.router.serve(request)]
+        return [reply for request in requests for reply in self.exchange.serve(request)]
 
     async def leave(self) -> None:
         """Make sure that no broker's state is on its way here, and hand on our own if we are the broker."""
         may_inherit = self.link is not None and self.link.python
-        if self.broker is None and (may_inherit or self.router.keeps_anything):
+        if self.broker is None and (may_inherit or self.exchange.keeps_anything):
             with suppress(TimeoutError, PubSubError):
                 async with asyncio.timeout(1):
                     await self.ask(Frame(frames.GOODBYE))
@@ -139,7 +141,7 @@ class Client:
                 continue
             if isinstance(found, Seat):
                 takeover |= found.took_over
-                self.broker = Broker(self._runtime, found, self.router, self._max_queued_bytes, takeover=takeover)
+                self.broker = Broker(self.host, found, self.exchange, self._max_queued_bytes, takeover=takeover)
                 found = found.client_end
             await self._converse(found)
             if self.broker is not None:
@@ -150,11 +152,11 @@ class Client:
                 await asyncio.sleep(PAUSE)  # also keeps a server that hangs up at once from making this spin
 
     async def _converse(self, sock: socket.socket) -> None:
-        link = self.link = Link(Wire(self._runtime, sock))
+        link = self.link = Link(Wire(self.host, sock))
         self._heir = self._warned = self._confirming = False
         self._confirmed = 0
         try:
-            for group in self.router.groups():
+            for group in self.exchange.groups():
                 link.send(group)
             self.listener.connected(link)
             link.sync(lambda: self._settle(link))
@@ -166,7 +168,7 @@ class Client:
                 async for batch in batches:
                     self._receive(link, batch)
         except PubSubError as error:
-            self._runtime.report(GapError(f"The connection to {self.name} is dropped. {error}"))
+            self.host.report(GapError(f"The connection to {self.name} is dropped. {error}"))
         finally:
             self.link = None
             link.end()
@@ -191,14 +193,14 @@ class Client:
                 case frames.HEIR:
                     self._heir = True
                 case frames.INIT | frames.CLEAR | frames.PUT | frames.PARK:
-                    self.router.serve(frame)
+                    self.exchange.serve(frame)
                 case _:
                     link.receive(frame)
         self.listener.receive(events)
 
     def _settle(self, link: Link) -> None:
         """Now that the broker's kind is known, give a Python broker what was kept here."""
-        if link.python and self.broker is None and (state := self.router.export()):
+        if link.python and self.broker is None and (state := self.exchange.export()):
             for frame in state:
                 link.send(frame)
             link.sync().add_done_callback(lambda answer: self._keep(state if answer.result() is None else []))
@@ -206,7 +208,7 @@ class Client:
 
     def _keep(self, state: list[Frame]) -> None:
         for frame in state:
-            self.router.serve(frame)
+            self.exchange.serve(frame)
 
     def _confirm(self, link: Link) -> None:
         """Keep one confirmation in flight while there are publishes without one."""

@@ -8,7 +8,6 @@ import msgspec
 
 from ... import codec
 from ...errors import InvalidEventError
-from ...event import Event, parse, stamp
 
 TAG = "__m_codec__"
 
@@ -23,6 +22,7 @@ ONLY_GROUP = "gcpPubsubGroup"
 
 _TAG_BYTES = TAG.encode()
 _CREATED_AT = re.compile(rb',"createdAt":("[^"]*")')
+_TAGGED_CREATED_AT = re.compile(rb'"createdAt":\{"__m_codec__":"Date","v":("[^"\\]*")\}')
 _FLAGS = re.compile("[dgimsuvy]*")
 _UNDEFINED = object()
 
@@ -35,33 +35,29 @@ def write(payload: bytes) -> bytes:
     return _CREATED_AT.sub(rb',"createdAt":{"__m_codec__":"Date","v":\1}', payload, count=1).replace(b"\n", b" ")
 
 
-def read(raw: bytes, attempt: int = 0) -> tuple[Event, str | None]:
-    """Return the event, with tagged values in JSON form, and the one group it is for, if any.
-
-    Raises `InvalidEventError` and nothing else.
-    """
-    body = codec.decode(raw)
-    only_group = None
-    if type(body) is dict:
-        only_group = body.pop(ONLY_GROUP, None)
-        literal = type(body.pop(ESCAPED, None)) is str
-        only_time_is_tagged = raw.count(_TAG_BYTES) == 1 and _has_tag(body.get("createdAt"))
-        try:
-            if literal or only_time_is_tagged:
-                body["createdAt"] = untag(body.get("createdAt"))
-            else:
-                body = untag(body)
-        except RecursionError:
-            raise InvalidEventError("The event nests too deeply. Flatten its data.") from None
-    return stamp(parse(body, attempt)), only_group if type(only_group) is str else None
+def read(raw: bytes) -> tuple[bytes, str | None]:
+    """Return the event as plain JSON, and the one group it is for, if any. What is no event comes back as it is."""
+    plain = _TAGGED_CREATED_AT.sub(rb'"createdAt":\1', raw, count=1)
+    if _TAG_BYTES not in plain and b'"gcpPubsub' not in plain:
+        return plain, None
+    with suppress(InvalidEventError, RecursionError):
+        if type(body := codec.decode(plain)) is dict:
+            only_group = body.pop(ONLY_GROUP, None)
+            literal = type(body.pop(ESCAPED, None)) is str
+            return msgspec.json.encode(body if literal else untag(body)), only_group if type(
+                only_group
+            ) is str else None
+    return raw, None
 
 
-def for_group(raw: bytes, group: str) -> bytes:
-    """Return an event that has arrived, fit to be published again for that group alone. Raises as `read` does."""
-    event, _ = read(raw)
-    if type(codec.decode(raw).get(ESCAPED)) is str:
-        raw = write(event.to_json())
-    return msgspec.json.encode(msgspec.json.decode(raw, type=dict[str, msgspec.Raw]) | {ONLY_GROUP: group})
+def for_group(raw: bytes, group: str) -> bytes | None:
+    """Return an event that has arrived, fit to be published again for that group alone. `None` if it is no event."""
+    with suppress(InvalidEventError, RecursionError):
+        if type(body := codec.decode(raw)) is dict:
+            if type(body.get(ESCAPED)) is str:
+                body = codec.decode(write(read(raw)[0]))
+            return msgspec.json.encode(body | {ONLY_GROUP: group})
+    return None
 
 
 def untag(value: Any) -> Any:

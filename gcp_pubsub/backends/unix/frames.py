@@ -9,8 +9,6 @@ from ...errors import ConfigurationError, PubSubError
 from .codec import untag
 
 MAX_FRAME = 64 * 2**20
-MAX_NAME = 64 * 2**10
-"""The longest topic or group, in bytes."""
 MAX_EVENT = MAX_FRAME - 2**20
 """The largest event that a broker passes on. The rest of a frame is room for names."""
 
@@ -73,13 +71,11 @@ def load(line: bytes) -> Frame | None:
 
 
 def check_names(*names: str | None) -> None:
-    for name in filter(None, names):
+    for name in names:
         try:
-            size = len(name.encode())
+            _encode(name)
         except UnicodeError:
             raise ConfigurationError(f"The name {name!r} holds a lone surrogate. Use valid Unicode.") from None
-        if size > MAX_NAME:
-            raise ConfigurationError(f"The name {name[:40]!r}… has {size:,} bytes, of at most {MAX_NAME:,}.")
 
 
 def _load(line: bytes) -> Frame | None:

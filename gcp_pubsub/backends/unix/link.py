@@ -27,6 +27,7 @@ class Link:
         self.send(Frame(frames.HELLO))
 
     def send(self, frame: Frame) -> None:
+        frames.check_names(frame.topic, frame.group)
         self.wire.send(dump(frame))
 
     def request(self, frame: Frame, then: Callable[[], None] | None = None) -> Answer:

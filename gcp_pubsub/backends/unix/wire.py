@@ -11,7 +11,8 @@ from collections import deque
 from collections.abc import AsyncGenerator
 from contextlib import suppress
 
-from ...delivery.runtime import Runtime, Signal
+from ...runtime.waiting import Signal
+from ...transport import Host
 from .frames import Frame, Splitter, load
 
 CHUNK = 256 * 2**10
@@ -37,11 +38,11 @@ os.register_at_fork(after_in_child=_close_inherited)
 class Wire:
     """Writing never waits. Whoever reads the frames must `close` it afterwards."""
 
-    def __init__(self, runtime: Runtime, sock: socket.socket) -> None:
+    def __init__(self, host: Host, sock: socket.socket) -> None:
         self.broken = False
         self.at_risk = 0
         """The queued bytes of events of which there is no other copy."""
-        self._runtime = runtime
+        self._host = host
         self._socket = sock
         self._queue: deque[tuple[bytes, bool]] = deque()
         self._queued = self._written = 0
@@ -55,7 +56,7 @@ class Wire:
         self._queued += 1
         self.at_risk += len(line) * at_risk
         if self._writer is None:
-            self._writer = self._runtime.spawn(self._write())
+            self._writer = self._host.spawn(self._write())
 
     async def drain(self, patience: float | None = None) -> bool:
         """Wait until what has been sent so far is written, or nothing moves for that long. Return whether it is."""
@@ -69,7 +70,7 @@ class Wire:
         """Yield what arrives until the connection ends, without its bad lines. Raise if a frame is too long."""
         splitter = Splitter()
         with suppress(OSError):
-            while chunk := await self._runtime.loop.sock_recv(self._socket, CHUNK):
+            while chunk := await self._host.loop.sock_recv(self._socket, CHUNK):
                 yield [frame for line in splitter.feed(chunk) if (frame := load(line))]
                 await asyncio.sleep(0)  # a socket that is never empty would keep the loop
 
@@ -97,7 +98,7 @@ class Wire:
                     lines.append(line)
                     size += len(line)
                     self.at_risk -= len(line) * at_risk
-                await self._runtime.loop.sock_sendall(self._socket, b"".join(lines))
+                await self._host.loop.sock_sendall(self._socket, b"".join(lines))
                 self._written += len(lines)
                 self._progress.notify()
         except OSError:

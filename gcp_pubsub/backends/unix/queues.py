@@ -65,7 +65,7 @@ class _Run:
     keys: set[str] = field(default_factory=set)
 
 
-class Group:
+class GroupQueue:
     """Connections take turns, but a run stays with the one that has unsettled events of it.
 
     If that one has unsubscribed, the run's later events wait until it has acked or released the earlier ones.

@@ -1,7 +1,7 @@
 """What a broker does with each frame, without I/O.
 
-Every bus has a router. While it is not the broker, that is where it keeps the names of all groups, what a Node broker
-cannot keep, and what it inherits from a broker that closes.
+Every bus has an exchange. While it is not the broker, that is where it keeps the names of all groups, what a Node
+broker cannot keep, and what it inherits from a broker that closes.
 """
 
 import uuid
@@ -16,17 +16,17 @@ from ...errors import GapError, PubSubError
 from . import frames
 from .codec import TAG
 from .frames import Frame, dump
-from .group import Group, Peer, head_of
+from .queues import GroupQueue, Peer, head_of
 
 _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
-class Router:
+class Exchange:
     def __init__(self, report: Callable[[PubSubError], None]) -> None:
         self._report = report
         self._observers: dict[str, set[Peer]] = {}
-        self._groups: dict[str, dict[str, Group]] = {}
-        self._touched: set[Group] = set()
+        self._groups: dict[str, dict[str, GroupQueue]] = {}
+        self._touched: set[GroupQueue] = set()
         self._successors: set[Peer] = set()
 
     @property
@@ -35,7 +35,7 @@ class Router:
         return any(group.keeps_anything for group in self._all_groups())
 
     def groups(self) -> list[Frame]:
-        """Return the frames that make every group, empty, in another router."""
+        """Return the frames that make every group, empty, in another exchange."""
         return [Frame(frames.INIT, topic, name) for topic, groups in self._groups.items() for name in groups]
 
     def keep_informed(self, peer: Peer) -> None:
@@ -120,7 +120,7 @@ class Router:
         return group.take_backlog() if group else []
 
     def export(self) -> list[Frame]:
-        """Give up all backlogs and dead letters, as the frames that make them again in another router."""
+        """Give up all backlogs and dead letters, as the frames that make them again in another exchange."""
         return [frame for group in self._all_groups() for frame in group.export()]
 
     def _publish(self, peer: Peer, topic: str, frame: Frame) -> None:
@@ -167,19 +167,19 @@ class Router:
             if not peers:
                 del self._observers[topic]
 
-    def _find(self, topic: str, name: str) -> Group | None:
+    def _find(self, topic: str, name: str) -> GroupQueue | None:
         return self._groups.get(topic, {}).get(name)
 
-    def _group(self, topic: str, name: str) -> Group:
+    def _group(self, topic: str, name: str) -> GroupQueue:
         """Return a group that is about to change, made if need be."""
         groups = self._groups.setdefault(topic, {})
         if name not in groups:
-            groups[name] = Group(topic, name, self._report)
+            groups[name] = GroupQueue(topic, name, self._report)
             self._announce(Frame(frames.INIT, topic, name))
         self._touched.add(groups[name])
         return groups[name]
 
-    def _all_groups(self) -> Iterator[Group]:
+    def _all_groups(self) -> Iterator[GroupQueue]:
         return (group for groups in self._groups.values() for group in groups.values())
 
 
