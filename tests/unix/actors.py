@@ -78,14 +78,21 @@ class Process:
         pipe = asyncio.subprocess.PIPE
         return cls(await asyncio.create_subprocess_exec(*command, path, stdin=pipe, stdout=pipe, env=env))
 
+    @property
+    def data(self):
+        return [event["data"] for event in self.events]
+
+    def tell(self, action, topic="t", **arguments):
+        self.process.stdin.write(json.dumps({"action": action, "topic": topic, **arguments}).encode() + b"\n")
+
     async def do(self, action, topic="t", **arguments):
         goal = self._done + 1
-        self.process.stdin.write(json.dumps({"action": action, "topic": topic, **arguments}).encode() + b"\n")
+        self.tell(action, topic, **arguments)
         await until(lambda: self._done >= goal, timeout=60)
 
     async def got(self, count):
         await until(lambda: len(self.events) >= count)
-        return [event["data"] for event in self.events]
+        return self.data
 
     async def kill(self):
         with suppress(ProcessLookupError):

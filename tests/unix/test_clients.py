@@ -83,8 +83,8 @@ async def test_a_stopped_member_holds_up_its_own_runs_alone(join, spawn):
     await bus.subscribe("t", observer)
     for n in range(40):
         await bus.publish("t", step(BIG, run=str(n)))
-    await bus.flush()
-    assert (len(member.events), len(observer.events)) == (20, 40)
+        await bus.flush()
+    assert (len(member.events), len(observer.events)) == (39, 40)
     await stopped.kill()
     await member.got(40)
     assert sorted(int(event.run_id) for event in member.events) == list(range(40))

@@ -9,9 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gcp_pubsub import Event, InvalidEventError, PubSubError
-from gcp_pubsub.backends.unix import codec, frames
-from gcp_pubsub.backends.unix.codec import TAG
-from gcp_pubsub.backends.unix.exchange import Exchange
+from gcp_pubsub.backends.unix import codec, frames, tags
+from gcp_pubsub.backends.unix.tags import TAG
 from gcp_pubsub.codec import MAX_DEPTH
 
 TAGS = ["Date", "BigInt", "URL", "RegExp", "Map", "Set", "Error", "Class", "Undefined", "gcp_pubsub", "1"]
@@ -28,8 +27,8 @@ values = st.recursive(
 
 
 def read(raw):
-    body, only_group = codec.read(raw)
-    return Event.from_json(body), only_group
+    """Return the event, and the one group that it is for, if any."""
+    return Event.from_json(codec.read(raw)), codec.head_of(raw).only_group
 
 
 def test_an_event_is_written_like_this():
@@ -56,7 +55,7 @@ def test_an_event_is_written_like_this():
     ],
 )
 def test_a_wrong_tag_or_shape_stays_data(value):
-    assert codec.untag(value) == value
+    assert tags.untag(value) == value
 
 
 @settings(max_examples=60)
@@ -71,7 +70,7 @@ def test_any_data_comes_back_unchanged(data, name):
 def test_an_event_that_node_unescaped_is_escaped_when_it_is_published_again():
     arrived = b'{"type":"t","runId":"r","data":{"__m_codec__":"Undefined"},"gcpPubsubEscaped":"yes"}'
     again = codec.for_group(arrived, "g")
-    assert codec.untag(json.loads(again))["data"] == {TAG: "Undefined"}
+    assert tags.untag(json.loads(again))["data"] == {TAG: "Undefined"}
     assert read(again)[1] == "g"
 
 
@@ -124,12 +123,15 @@ def test_the_deepest_event_survives_its_escape():
     assert read(codec.write(event.to_json())) == (event, None)
 
 
-@pytest.mark.parametrize("depth", [900, 100_000])
-def test_deep_nesting_is_refused(depth):
-    event = b'{"type":"t","runId":"r","data":' + b"[" * depth + b"]" * depth + b"}"
+def nested(depth):
+    return b'{"type":"t","runId":"r","data":' + b"[" * depth + b'{"__m_codec__":"Undefined"}' + b"]" * depth + b"}"
+
+
+def test_deep_nesting_keeps_its_tags_and_at_last_is_refused():
+    assert codec.read(nested(900)) == nested(900)
     with pytest.raises(InvalidEventError):
-        read(event)
-    assert frames.load(b"[" * depth) is None
+        read(nested(100_000))
+    assert frames.load(b"[" * 100_000) is None
 
 
 @given(st.lists(st.binary(max_size=8).filter(lambda line: b"\n" not in line)), st.integers(1, 8))
@@ -149,44 +151,3 @@ def test_a_line_past_the_limit_raises(end):
 
 def test_only_lone_surrogates_are_replaced():
     assert frames.load(rb'{"type":"\ud83d \ud83d\ude00 \\ud83d \ude00"}').type == "\ufffd 😀 \\ud83d \ufffd"
-
-
-class Peer:
-    def __init__(self, python):
-        self.python = python
-        self.lines = []
-
-    def send(self, line, topic=None):
-        self.lines.append(line)
-
-    offer = send
-
-
-KINDS = [value for name, value in vars(frames).items() if name.isupper() and isinstance(value, str)]
-name = st.sampled_from(["a", "b"])
-any_frame = st.fixed_dictionaries(
-    {"type": st.sampled_from(KINDS), "topic": st.just("t"), "group": name | st.none(), "key": name},
-    optional={
-        "event": st.fixed_dictionaries({"runId": name, "id": name}) | values,
-        "names": st.lists(name),
-        "count": st.integers(),
-        "attempt": st.integers(),
-        "ordered": st.booleans(),
-        "id": name,
-    },
-)
-
-
-@settings(max_examples=40)
-@given(st.lists(st.tuples(st.integers(0, 2), any_frame), min_size=10, max_size=30))
-def test_no_series_of_frames_breaks_a_broker(series):
-    exchange, peers = Exchange(pytest.fail), [Peer(True), Peer(True), Peer(False)]
-    for sender, fields in series:
-        if frame := frames.load(json.dumps(fields).encode()):
-            exchange.handle(peers[sender], frame)
-            exchange.resume()
-    for peer in peers:
-        exchange.disconnect(peer)
-    exchange.export()
-    assert exchange.export() == []
-    assert all(frames.load(line) for peer in peers for line in peer.lines)

@@ -4,7 +4,7 @@ import asyncio
 import random
 
 from gcp_pubsub import GapError, Reject
-from gcp_pubsub.backends.unix import queues
+from gcp_pubsub.runtime import quota
 from tests.support.waiting import until
 
 from .actors import Recorder, step
@@ -78,7 +78,7 @@ async def test_unordered_members_share_one_run(join):
 
 
 async def test_a_backlog_past_its_cap_is_reported(join, errors, monkeypatch):
-    monkeypatch.setattr(queues, "QUEUE_EVENTS", 3)
+    monkeypatch.setattr(quota, "QUEUE_EVENTS", 3)
     bus, worker = await join(), Recorder()
     await bus.init("t", "g")
     for n in range(5):
@@ -98,7 +98,7 @@ async def test_an_event_that_finds_the_dead_letters_full_is_parked_once_there_is
     await bus.subscribe("t", reject, group="g")
     first = await bus.publish("t", step("x" * 1000))
     await bus.flush()
-    monkeypatch.setattr(queues, "QUEUE_BYTES", 1000)
+    monkeypatch.setattr(quota, "QUEUE_BYTES", 1000)
     second = await bus.publish("t", step())
     await until(lambda: any("at their cap" in str(error) for error in errors))
     assert await bus.discard("t", "g", [first.id]) == 1

@@ -1,8 +1,5 @@
 """Against the real @mastra/core."""
 
-import shutil
-from pathlib import Path
-
 import pytest
 
 from gcp_pubsub import InMemoryServerCache, Reject, with_caching
@@ -16,13 +13,6 @@ LOOKALIKES = [
     {"__m_codec__": "BigInt", "v": "no number"},
     {"__m_codec__": {"__m_codec__": "Class", "n": "gcp_pubsub", "v": "Set"}, "v": []},
 ]
-
-
-@pytest.fixture
-async def mastra(node, spawn, tmp_path):
-    """A Mastra process, which has not connected yet."""
-    (tmp_path / "node_modules").symlink_to(node.node_modules)
-    return await spawn(node.binary, shutil.copy(Path(__file__).with_name("mastra.mjs"), tmp_path), env=node.env)
 
 
 @pytest.mark.parametrize("broker", ["python", "node"])

@@ -6,12 +6,14 @@ import re
 from ...base import Mode
 from ...bus import Bus
 from ...errors import ConfigurationError
-from ...options import check_count
+from ...options import check_count, check_seconds
 from ...runtime.tasks import ErrorHook
 from .election import socket_path
 from .transport import SocketTransport
 
 __all__ = ["UnixSocketPubSub"]
+
+SHORTEST_LEASE = 1.0
 
 
 class UnixSocketPubSub(Bus):
@@ -19,7 +21,7 @@ class UnixSocketPubSub(Bus):
 
     One of them is elected broker, and another takes over when it closes or dies. Nothing outlives the last of them.
     `mode` and `max_queued_bytes` apply while this bus is the broker: the socket's permissions, and how far a subscriber
-    may fall behind in reading.
+    may fall behind in reading. A group's members here lose their events to others after `lease` seconds of silence.
     """
 
     def __init__(
@@ -28,13 +30,17 @@ class UnixSocketPubSub(Bus):
         *,
         mode: int | str = 0o600,
         max_queued_bytes: int = 64 * 2**20,
+        lease: float = 10.0,
         close_timeout: float = 8.0,
         publish_timeout: float = 60.0,
         on_error: ErrorHook | None = None,
     ) -> None:
         check_count("max_queued_bytes", max_queued_bytes)
+        check_seconds("lease", lease)
+        if lease < SHORTEST_LEASE:
+            raise ConfigurationError(f"lease must be at least {SHORTEST_LEASE:g} second, not {lease!r}.")
         self._path = socket_path(path)
-        transport = SocketTransport(self._path, _permissions(mode), max_queued_bytes, publish_timeout)
+        transport = SocketTransport(self._path, _permissions(mode), max_queued_bytes, publish_timeout, lease)
         super().__init__(transport, close_timeout=close_timeout, publish_timeout=publish_timeout, on_error=on_error)
 
     @property

@@ -11,7 +11,8 @@ from . import frames
 from .election import Seat
 from .exchange import Exchange
 from .frames import Frame, dump
-from .wire import Wire, own
+from .losses import report_stripped
+from .wire import CHUNK, Wire, own
 
 GRACE = 0.75
 """For how many seconds after a takeover publishes wait, so that the subscribers are back first."""
@@ -29,13 +30,17 @@ class _Client:
 
     def __init__(self, host: Host, sock: socket.socket, max_queued_bytes: int) -> None:
         self.wire = Wire(host, sock)
-        self.python = False
+        self.version = 0
         self.leaving = False
         self.heard_out = False
         self.publishes = 0
         self._host = host
         self._cap = max_queued_bytes
         self._gaps: set[str] = set()
+
+    @property
+    def behind(self) -> bool:
+        return self.wire.at_risk > CHUNK
 
     def send(self, line: bytes) -> None:
         self.wire.send(line)
@@ -47,13 +52,13 @@ class _Client:
             self.wire.send(line, at_risk=True)
         elif topic not in self._gaps:
             self._gaps.add(topic)
-            fate = "misses events until it has caught up" if self.python else "is disconnected, and loses them"
+            fate = "misses events until it has caught up" if self.version else "is disconnected, and loses them"
             problem = (
                 f"A subscriber of topic {topic!r} has over {self._cap:,} bytes of events unread, so it {fate}. "
                 "Keep its event loop free, or raise max_queued_bytes."
             )
             self._host.report(GapError(problem))
-            if self.python:
+            if self.version:
                 self.send(dump(Frame(frames.GAP, topic, error=problem)))
             else:
                 self.wire.shut()  # the only way to tell Mastra
@@ -152,8 +157,8 @@ class Broker:
             if client.heard_out:
                 break  # too late for the handover; a Python client sends the rest again
             if frame.type == frames.HELLO:
-                client.python = True
-                client.send(dump(Frame(frames.HELLO)))
+                client.version = max(1, min(frame.version, frames.VERSION))
+                client.send(dump(Frame(frames.HELLO, version=client.version)))
                 if client is not self._local:
                     self._exchange.keep_informed(client)
                     self._changed.notify()
@@ -196,12 +201,11 @@ class Broker:
                 self._host.report(GapError(f"A subscriber on {path!r} was not reading, and loses its queued events."))
 
     def _heirs(self) -> list[_Client]:
-        return [
-            client for client in self._clients if client.python and not client.leaving and client is not self._local
-        ]
+        heirs = [client for client in self._clients if client.version and not client.leaving]
+        return sorted((heir for heir in heirs if heir is not self._local), key=lambda heir: -heir.version)
 
     async def _bequeath(self, heir: _Client) -> bool:
-        state = self._exchange.export()
+        state = self._exchange.export(heir.version)
         for frame in (*state, Frame(frames.HEIR)):
             heir.send(dump(frame))
         inherited = False
@@ -211,4 +215,6 @@ class Broker:
             if not inherited:
                 for frame in state:
                     self._exchange.serve(frame)
+        if inherited and heir.version < frames.VERSION:
+            report_stripped(self._host, state)
         return inherited

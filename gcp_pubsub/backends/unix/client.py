@@ -2,22 +2,26 @@
 
 import asyncio
 import socket
+import time
 from collections import deque
 from collections.abc import AsyncIterator, Sequence
 from contextlib import aclosing, asynccontextmanager, suppress
 from pathlib import Path
 from typing import Protocol
 
-from ...errors import GapError, PubSubError, UnavailableError
+from ...errors import ConfigurationError, GapError, PubSubError, UnavailableError
 from ...runtime.failures import copied
+from ...runtime.quota import Quota
 from ...runtime.waiting import Signal
 from ...transport import Host
 from . import frames
 from .broker import Broker
 from .election import PAUSE, Seat, elect
 from .exchange import Exchange
-from .frames import Frame
+from .frames import Frame, dump
 from .link import Link
+from .losses import report_stripped
+from .timers import Timers
 from .wire import Wire
 
 MAX_UNCONFIRMED = 64 * 2**20
@@ -32,6 +36,7 @@ class Listener(Protocol):
     def connected(self, link: Link) -> None: ...
     def settled(self, link: Link) -> None: ...
     def receive(self, batch: list[Frame]) -> None: ...
+    def notice(self, frame: Frame) -> None: ...
     def trouble(self, error: PubSubError) -> None: ...
 
 
@@ -39,7 +44,8 @@ class Client:
     listener: Listener
 
     def __init__(self, host: Host, path: Path, mode: int, max_queued_bytes: int, timeout: float) -> None:
-        self.exchange = Exchange(host.report)
+        self._timers = Timers(self._fire, Quota("delayed events", host.report))
+        self.exchange = Exchange(host.report, lambda *alarm: host.loop.call_later(*alarm), self._timers)
         self.link: Link | None = None
         self.broker: Broker | None = None
         self.name = f"the socket {str(path)!r}"
@@ -54,6 +60,8 @@ class Client:
         self._confirmed = 0
         """How many of the publishes sent on this link have left `unconfirmed`."""
         self._confirming = False
+        self._last_due = 0.0
+        """When the last of the delayed events that this bus has left with a broker is due."""
         self._task: asyncio.Task[None] | None = None
         self._failure: PubSubError | None = None
         self._heir = self._warned = self._closing = False
@@ -64,8 +72,8 @@ class Client:
         if self._task is None:
             self._task = self.host.spawn(self._live())
         earlier = self._failure
-        await self._changed.until(lambda: (self.link and not self.link.wire.broken) or self._failure is not earlier)
-        if self.link is None:
+        await self._changed.until(lambda: (self.link and self.link.works) or self._failure is not earlier)
+        if self.link is None or not self.link.works:
             assert self._failure is not None
             raise copied(self._failure)
         return self.link
@@ -85,13 +93,16 @@ class Client:
         """Return once these frames are written."""
         await self._changed.until(lambda: self._unconfirmed_bytes < MAX_UNCONFIRMED)
         link = await self.ready()
-        for line in lines:
-            self.unconfirmed.append(line)
-            self._unconfirmed_bytes += len(line)
-            link.wire.send(line)
-        self._confirm(link)
+        self._write(lines)
         while not await link.wire.drain():
             link = await self.ready()  # which has sent them again
+
+    async def delay(self, timers: Sequence[Frame]) -> None:
+        """Return once the broker has these, or this process, if the broker is Mastra's."""
+        for refusal in await self.ask(*timers):
+            raise PubSubError(refusal.error)
+        if self.broker is None and self.link is not None and self.link.version:
+            self._last_due = max(self._last_due, *(timer.due for timer in timers))
 
     async def ask(self, *requests: Frame) -> list[Frame]:
         """Have a Python broker act on these frames, or else our own exchange, and return the replies."""
@@ -103,14 +114,14 @@ class Client:
                 replies = await link.sync()
                 if replies is not None:
                     break
-        if link.python:
-            return replies
-        return [reply for request in requests for reply in self.exchange.serve(request)]
+        ours = [one for one in requests if link.version < (frames.VERSION if one.type == frames.TIMER else 1)]
+        return replies + [reply for request in ours for reply in self.exchange.serve(request)]
 
     async def leave(self) -> None:
         """Make sure that no broker's state is on its way here, and hand on our own if we are the broker."""
-        may_inherit = self.link is not None and self.link.python
-        if self.broker is None and (may_inherit or self.exchange.keeps_anything):
+        self._timers.stop()
+        may_inherit = self.link is not None and self.link.version
+        if self.unconfirmed or (self.broker is None and (may_inherit or self.exchange.keeps_anything)):
             with suppress(TimeoutError, PubSubError):
                 async with asyncio.timeout(1):
                     await self.ask(Frame(frames.GOODBYE))
@@ -121,6 +132,7 @@ class Client:
 
     async def close(self) -> None:
         self._closing = True
+        self._timers.stop()
         if (task := self._task) is not None:
             task.cancel()
             await asyncio.wait([task])
@@ -129,7 +141,7 @@ class Client:
         takeover = False
         while not self._closing:
             try:
-                found = await elect(self._path, self._mode, heir=self._heir)
+                await self._converse(await self._find_broker(takeover=takeover))
             except PubSubError as error:
                 self._failure = error
                 self._changed.notify()
@@ -139,11 +151,6 @@ class Client:
                 self.listener.trouble(error)
                 await asyncio.sleep(RETRY_PAUSE)
                 continue
-            if isinstance(found, Seat):
-                takeover |= found.took_over
-                self.broker = Broker(self.host, found, self.exchange, self._max_queued_bytes, takeover=takeover)
-                found = found.client_end
-            await self._converse(found)
             if self.broker is not None:
                 await self.broker.stop()
                 self.broker = None
@@ -151,7 +158,17 @@ class Client:
             if not self._heir:
                 await asyncio.sleep(PAUSE)  # also keeps a server that hangs up at once from making this spin
 
+    async def _find_broker(self, *, takeover: bool) -> socket.socket:
+        found = await elect(self._path, self._mode, heir=self._heir)
+        if not isinstance(found, Seat):
+            return found
+        self.broker = Broker(
+            self.host, found, self.exchange, self._max_queued_bytes, takeover=takeover or found.took_over
+        )
+        return found.client_end
+
     async def _converse(self, sock: socket.socket) -> None:
+        """Return when the connection has ended. Raise if another kind of server is at its other end."""
         link = self.link = Link(Wire(self.host, sock))
         self._heir = self._warned = self._confirming = False
         self._confirmed = 0
@@ -163,9 +180,10 @@ class Client:
             for line in self.unconfirmed:
                 link.wire.send(line)
             self._confirm(link)
-            self._changed.notify()
             async with aclosing(link.wire.frames()) as batches:
                 async for batch in batches:
+                    if not link.from_broker:
+                        break
                     self._receive(link, batch)
         except PubSubError as error:
             self.host.report(GapError(f"The connection to {self.name} is dropped. {error}"))
@@ -173,14 +191,27 @@ class Client:
             self.link = None
             link.end()
             await link.wire.close()
+        if not link.from_broker:
+            raise ConfigurationError(
+                f"The server at {self.name} is no broker of this library or of Mastra. If it is Redis, connect to "
+                f"redis+unix://{self._path}. Otherwise choose another path."
+            )
         if not self._warned:
-            problem = f"The broker at {self.name} has gone, and events that it held may be lost. Another takes over."
-            self.listener.trouble(UnavailableError(problem))
+            self._mourn()
+
+    def _mourn(self) -> None:
+        if self._last_due > time.time():
+            self.host.report(
+                GapError(f"The broker at {self.name} has died with delayed events that this bus published.")
+            )
+        self._last_due = 0.0
+        problem = f"The broker at {self.name} has gone, and events that it held may be lost. Another takes over."
+        self.listener.trouble(UnavailableError(problem))
 
     def _receive(self, link: Link, batch: list[Frame]) -> None:
         events: list[Frame] = []
         for frame in batch:
-            if frame.type in (frames.EVENT, frames.GAP):
+            if frame.type == frames.EVENT:
                 events.append(frame)
                 continue
             self.listener.receive(events)
@@ -192,7 +223,9 @@ class Client:
                     self._forget_publishes(frame.count)
                 case frames.HEIR:
                     self._heir = True
-                case frames.INIT | frames.CLEAR | frames.PUT | frames.PARK:
+                case frames.GAP | frames.LAPSED | frames.SKIPPED:
+                    self.listener.notice(frame)
+                case frames.INIT | frames.CLEAR | frames.PUT | frames.PARK | frames.TIMER:
                     self.exchange.serve(frame)
                 case _:
                     link.receive(frame)
@@ -200,7 +233,12 @@ class Client:
 
     def _settle(self, link: Link) -> None:
         """Now that the broker's kind is known, give a Python broker what was kept here."""
-        if link.python and self.broker is None and (state := self.exchange.export()):
+        link.settled = True
+        self._changed.notify()
+        state = self.exchange.export(link.version) if link.version and self.broker is None else []
+        if link.version < frames.VERSION:
+            report_stripped(self.host, [*state, *map(frames.load, self.unconfirmed)])
+        if state:
             for frame in state:
                 link.send(frame)
             link.sync().add_done_callback(lambda answer: self._keep(state if answer.result() is None else []))
@@ -209,6 +247,20 @@ class Client:
     def _keep(self, state: list[Frame]) -> None:
         for frame in state:
             self.exchange.serve(frame)
+
+    def _fire(self, publish: Frame) -> None:
+        self._write([dump(publish)])
+        if self.link is not None and self.link.settled and self.link.version < frames.VERSION:
+            report_stripped(self.host, [publish])
+
+    def _write(self, lines: Sequence[bytes]) -> None:
+        """Send publishes to this broker, if there is one, and to each next one until they are confirmed."""
+        self.unconfirmed += lines
+        self._unconfirmed_bytes += sum(map(len, lines))
+        if self.link is not None:
+            for line in lines:
+                self.link.wire.send(line)
+            self._confirm(self.link)
 
     def _confirm(self, link: Link) -> None:
         """Keep one confirmation in flight while there are publishes without one."""

@@ -1,15 +1,18 @@
-"""Events as Mastra's socket carries them: JSON in which `{"__m_codec__": tag, "v": …}` stands for a richer value."""
+"""Messages as the socket carries them: an event in Mastra's form, and any other body in a wrapper."""
 
 import re
+import uuid
 from contextlib import suppress
-from typing import Any
+from datetime import UTC, datetime
 
 import msgspec
 
 from ... import codec
+from ...attributes import public
 from ...errors import InvalidEventError
-
-TAG = "__m_codec__"
+from ...transport import Message
+from .frames import PUBLISH, TIMER, Frame
+from .tags import TAG, disguise, escape, untag
 
 ESCAPED = "gcpPubsubEscaped"
 """An event's key that says it has data which looks tagged. Its value is escaped like that data.
@@ -23,31 +26,51 @@ ONLY_GROUP = "gcpPubsubGroup"
 _TAG_BYTES = TAG.encode()
 _CREATED_AT = re.compile(rb',"createdAt":("[^"]*")')
 _TAGGED_CREATED_AT = re.compile(rb'"createdAt":\{"__m_codec__":"Date","v":("[^"\\]*")\}')
-_FLAGS = re.compile("[dgimsuvy]*")
-_UNDEFINED = object()
+_FOREIGN_START = b'{"gcpPubsubBody":'
+
+
+class Head(msgspec.Struct):
+    """What it takes to route an event."""
+
+    id: str | None = None
+    run_id: str | None = msgspec.field(default=None, name="runId")
+    only_group: str | None = msgspec.field(default=None, name=ONLY_GROUP)
+
+
+class _Foreign(msgspec.Struct, rename={"body": "gcpPubsubBody", "key": "runId", "published_at": "publishedAt"}):
+    """It has an event's `Head`, so any broker keeps it in order. A member of version 1 parks it whole."""
+
+    body: bytes
+    id: str
+    key: str | None
+    published_at: datetime | None
+    format: str
+
+
+_decode_head = msgspec.json.Decoder(Head).decode
+_decode_foreign = msgspec.json.Decoder(_Foreign).decode
+_decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 def write(payload: bytes) -> bytes:
     """Turn the result of `Event.to_json` into the socket's form, on one line."""
     if _TAG_BYTES in payload:
-        escaped = _escape(codec.decode(payload)) | {ESCAPED: _disguise("yes")}
+        escaped = escape(codec.decode(payload)) | {ESCAPED: disguise("yes")}
         payload = msgspec.json.encode(escaped)
     return _CREATED_AT.sub(rb',"createdAt":{"__m_codec__":"Date","v":\1}', payload, count=1).replace(b"\n", b" ")
 
 
-def read(raw: bytes) -> tuple[bytes, str | None]:
-    """Return the event as plain JSON, and the one group it is for, if any. What is no event comes back as it is."""
+def read(raw: bytes) -> bytes:
+    """Return the event as plain JSON. What is no event comes back as it is."""
     plain = _TAGGED_CREATED_AT.sub(rb'"createdAt":\1', raw, count=1)
     if _TAG_BYTES not in plain and b'"gcpPubsub' not in plain:
-        return plain, None
+        return plain
     with suppress(InvalidEventError, RecursionError):
         if type(body := codec.decode(plain)) is dict:
-            only_group = body.pop(ONLY_GROUP, None)
+            body.pop(ONLY_GROUP, None)
             literal = type(body.pop(ESCAPED, None)) is str
-            return msgspec.json.encode(body if literal else untag(body)), only_group if type(
-                only_group
-            ) is str else None
-    return raw, None
+            return msgspec.json.encode(body if literal else untag(body))
+    return raw
 
 
 def for_group(raw: bytes, group: str) -> bytes | None:
@@ -55,55 +78,57 @@ def for_group(raw: bytes, group: str) -> bytes | None:
     with suppress(InvalidEventError, RecursionError):
         if type(body := codec.decode(raw)) is dict:
             if type(body.get(ESCAPED)) is str:
-                body = codec.decode(write(read(raw)[0]))
+                body = codec.decode(write(read(raw)))
             return msgspec.json.encode(body | {ONLY_GROUP: group})
     return None
 
 
-def untag(value: Any) -> Any:
-    """Return the JSON form of a decoded value. `Undefined` is absent from an object, and `None` anywhere else."""
-    plain = _untag(value)
-    return None if plain is _UNDEFINED else plain
+def frame_of(message: Message) -> Frame:
+    """Return the frame that publishes a message."""
+    if message.format == "event":
+        event = write(message.body)
+    else:
+        event = msgspec.json.encode(
+            _Foreign(message.body, message.id, message.key, message.published_at, message.format)
+        )
+    kind = PUBLISH if message.due is None else TIMER
+    attributes = dict(message.attributes) or None
+    return Frame(kind, message.topic, event=msgspec.Raw(event), attributes=attributes, due=message.due or 0)
 
 
-def _untag(value: Any) -> Any:
-    if type(value) is list:
-        return [untag(item) for item in value]
-    if type(value) is not dict:
-        return value
-    if TAG in value:
-        match value[TAG], value.get("v"):
-            case "Undefined", _:
-                return _UNDEFINED
-            case "Date" | "URL", str(text):
-                return text
-            case "BigInt", str(digits):
-                with suppress(ValueError):
-                    return int(digits)
-            case "RegExp", {"source": str(source), "flags": str(flags)} if _FLAGS.fullmatch(flags):
-                return {"source": source, "flags": flags}
-            case "Map", list(pairs) if all(type(pair) is list and len(pair) == 2 for pair in pairs):
-                pairs = untag(pairs)
-                return dict(pairs) if all(type(key) is str for key, _ in pairs) else pairs
-            case ("Set", list(inner)) | ("Error", dict(inner)):
-                return _untag(inner)
-            case "Class", inner if type(value.get("n")) is str:
-                return _untag(inner)
-    return {key: plain for key, item in value.items() if (plain := _untag(item)) is not _UNDEFINED}
+def message_of(frame: Frame, head: Head | None = None) -> Message:
+    """Return what a frame carries. The engine reports a body that its format cannot read."""
+    attributes = frame.attributes or {}
+    if is_foreign(frame.event):
+        with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+            it = _decode_foreign(frame.event)
+            return Message(it.body, it.id, attributes, it.key, it.published_at, attempt=frame.attempt, format=it.format)
+    head = head or head_of(frame.event)
+    message_id = head.id or frame.key or uuid.uuid4().hex
+    return Message(read(bytes(frame.event) or b"null"), message_id, attributes, head.run_id, attempt=frame.attempt)
 
 
-def _has_tag(value: Any) -> bool:
-    return type(value) is dict and TAG in value
+def is_foreign(event: msgspec.Raw) -> bool:
+    return memoryview(event)[: len(_FOREIGN_START)] == _FOREIGN_START
 
 
-def _escape(value: Any) -> Any:
-    if type(value) is list:
-        return [_escape(item) for item in value]
-    if type(value) is dict:
-        return {key: _disguise(v) if key == TAG and type(v) is str else _escape(v) for key, v in value.items()}
-    return value
+def needs_envelope(frame: Frame) -> bool:
+    """Whether a broker that knows only events would lose some of what a user published."""
+    return bool(frame.attributes and public(frame.attributes)) or is_foreign(frame.event)
 
 
-def _disguise(text: str) -> dict[str, str]:
-    """Only a string counts as a tag, and an instance of an unknown class is read as its content."""
-    return {TAG: "Class", "n": "gcp_pubsub", "v": text}
+def head_of(event: msgspec.Raw) -> Head:
+    try:
+        return _decode_head(event)
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return Head()  # its subscribers will report it
+
+
+def stamped(event: msgspec.Raw, event_id: str) -> msgspec.Raw:
+    """Add what Mastra's publishers leave to the broker. The other fields pass byte for byte."""
+    try:
+        fields = _decode_fields(event)
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return event
+    now = {TAG: "Date", "v": datetime.now(UTC)}
+    return msgspec.Raw(msgspec.json.encode({"createdAt": now, **fields, "id": event_id, "deliveryAttempt": 1}))

@@ -6,33 +6,35 @@ broker cannot keep, and what it inherits from a broker that closes.
 
 import uuid
 from collections.abc import Callable, Iterator
-from datetime import UTC, datetime
 from itertools import islice
 
-import msgspec
 from msgspec.structs import replace
 
+from ...callback import logger
 from ...errors import GapError, PubSubError
-from . import frames
-from .codec import TAG
+from . import codec, frames
 from .frames import Frame, dump
-from .queues import GroupQueue, Peer, head_of
-
-_decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+from .lending import Later
+from .peer import Peer
+from .queues import GroupQueue
+from .timers import Timers
 
 
 class Exchange:
-    def __init__(self, report: Callable[[PubSubError], None]) -> None:
+    def __init__(self, report: Callable[[PubSubError], None], later: Later, timers: Timers) -> None:
         self._report = report
+        self._later = later
+        self._timers = timers
         self._observers: dict[str, set[Peer]] = {}
         self._groups: dict[str, dict[str, GroupQueue]] = {}
         self._touched: set[GroupQueue] = set()
         self._successors: set[Peer] = set()
+        self._passed_over = False
 
     @property
     def keeps_anything(self) -> bool:
-        """Whether there is a backlog or a dead letter."""
-        return any(group.keeps_anything for group in self._all_groups())
+        """Whether there is a backlog, a dead letter or a delayed event."""
+        return bool(self._timers) or any(group.keeps_anything for group in self._all_groups())
 
     def groups(self) -> list[Frame]:
         """Return the frames that make every group, empty, in another exchange."""
@@ -57,48 +59,68 @@ class Exchange:
                 if name is None:
                     self._observers.setdefault(topic, set()).add(peer)
                 else:
-                    self._group(topic, name).join(peer, ordered=frame.ordered)
+                    self._group(topic, name).join(peer, frame)
                     self.resume()
             case frames.UNSUBSCRIBE:
                 self.resume()  # the answer also tells a client that it has all that its earlier frames set off
                 if name is None:
                     self._stop_observing(peer, topic)
-                elif group := self._find(topic, name):
-                    group.leave(peer)
+                elif self._find(topic, name):
+                    self._group(topic, name).leave(peer)
                 peer.send(dump(Frame(frames.UNSUBSCRIBED, topic, name)))
+            case frames.ROOM if self._find(topic, name):
+                self._group(topic, name).hear(peer, frame.count)
+            case frames.FLUSH if group := self._find(topic, name):
+                group.resume(flushing=peer)
             case _:
                 for reply in self.serve(frame, peer):
                     peer.send(dump(reply))
 
     def serve(self, frame: Frame, peer: Peer | None = None) -> list[Frame]:
         """Act on one of the frames that Mastra does not have, and return the replies."""
-        topic, name, key = frame.topic, frame.group, frame.key
-        if topic is not None and frame.type == frames.CLEAR:
-            self._clear(topic)
-        if topic is None or name is None:
-            return []
-        known = self._find(topic, name)
+        try:
+            if frame.topic is None:
+                pass
+            elif frame.type == frames.CLEAR:
+                self._clear(frame.topic)
+            elif frame.type == frames.TIMER and frame.event:
+                self._timers.add(frame)
+            elif frame.group is not None:
+                return self._serve_group(frame.topic, frame.group, frame, peer)
+        except PubSubError as error:
+            return [Frame(frames.REPLY, error=str(error))]
+        return []
+
+    def _serve_group(self, topic: str, name: str, frame: Frame, peer: Peer | None) -> list[Frame]:
+        known, whole, count = self._find(topic, name), frame.key is not None and frame.event, max(0, frame.count)
         match frame.type:
             case frames.INIT:
                 self._group(topic, name)
             case frames.ACK if known:
                 self._group(topic, name).ack(peer, frame.names or ())
-            case frames.HOLD if peer and key is not None and frame.event:
-                self._group(topic, name).hold(peer, key, frame)
-            case frames.PUT if key is not None and frame.event:
-                self._group(topic, name).put(peer, key, frame)
-            case frames.PARK if key is not None and frame.event:
-                try:
-                    self._group(topic, name).park(key, frame)
-                except PubSubError as error:
-                    return [Frame(frames.REPLY, error=str(error))]
+            case frames.HOLD if peer and whole:
+                self._group(topic, name).hold(peer, frame)
+            case frames.PUT if whole:
+                self._group(topic, name).put(peer, frame)
+            case frames.PARK if whole:
+                self._group(topic, name).park(frame)
             case frames.LIST if known:
-                return [replace(dead, type=frames.REPLY) for dead in islice(known.dead.values(), max(0, frame.count))]
+                return [
+                    replace(dead, type=frames.REPLY) for dead in islice(known.letters, min(count, frames.UNLIMITED))
+                ]
+            case frames.PEEK:
+                return (
+                    [replace(event, type=frames.REPLY) for event in known.peek(count)]
+                    if known
+                    else [Frame(frames.REPLY)]
+                )
             case frames.REDRIVE if known:
-                return [Frame(frames.REPLY, count=known.redrive(None if frame.names is None else set(frame.names)))]
+                ids = None if frame.names is None else set(frame.names)
+                return [Frame(frames.REPLY, count=self._group(topic, name).redrive(ids))]
             case frames.DISCARD if known:
                 ids = set(frame.names or ())
-                return [Frame(frames.REPLY, count=len(known.discard(lambda dead: (dead.id or dead.key) in ids)))]
+                discarded = list(known.letters.take(lambda dead: (dead.id or dead.key) in ids))
+                return [Frame(frames.REPLY, count=len(discarded))]
         return []
 
     def resume(self) -> None:
@@ -119,9 +141,12 @@ class Exchange:
         group = self._find(topic, name)
         return group.take_backlog() if group else []
 
-    def export(self) -> list[Frame]:
-        """Give up all backlogs and dead letters, as the frames that make them again in another exchange."""
-        return [frame for group in self._all_groups() for frame in group.export()]
+    def export(self, version: int = frames.VERSION) -> list[Frame]:
+        """Give up all that an exchange of that version can keep, as the frames that make it again there."""
+        state = [frame for group in self._all_groups() for frame in group.export()]
+        if version > 1:
+            state += [replace(timer, accepted=True) for timer in self._timers.take()]
+        return state
 
     def _publish(self, peer: Peer, topic: str, frame: Frame) -> None:
         event = frame.event
@@ -130,28 +155,33 @@ class Exchange:
         if len(event) + len(topic) > frames.MAX_EVENT:
             self._report(GapError(f"An event on topic {topic!r} is over {frames.MAX_EVENT:,} bytes, and is dropped."))
             return
-        head = head_of(event)
+        head = codec.head_of(event)
         # Mastra may publish an id again and mean a new event.
-        key = head.id if peer.python and head.id else str(uuid.uuid4())
-        if not peer.python:
-            event = _stamped(event, head.id or key)
+        key = head.id if peer.version and head.id else str(uuid.uuid4())
+        if not peer.version:
+            event = codec.stamped(event, head.id or key)
+        published = Frame(frames.EVENT, topic, event=event, key=key, attributes=frame.attributes)
         observers = self._observers.get(topic, set())
         if frame.local_only is True:
             observers = observers & {peer}
         else:
             for group in self._groups.get(topic, {}).values():
-                group.add(key, head.run_id, event)
+                group.add(published, head.run_id)
+                self._touched.add(group)
         if observers:
-            line = dump(Frame(frames.EVENT, topic, event=event, key=key))
+            line, foreign = dump(published), codec.is_foreign(event)
             for observer in observers:
-                observer.offer(line, topic)
+                if observer.version or not foreign:
+                    observer.offer(line, topic)
+                elif not self._passed_over:
+                    self._passed_over = True
+                    logger.warning('Mastra reads only format="event", so it misses messages, as on topic %r.', topic)
 
     def _clear(self, topic: str) -> None:
+        self._timers.take(topic)
         groups = self._groups.pop(topic, {})
         for group in groups.values():
-            group.take_backlog()
-            group.discard(lambda _: True)
-            self._touched.discard(group)
+            list(group.export())
         if in_use := {name: group for name, group in groups.items() if not group.idle}:
             self._groups[topic] = in_use
         if groups:
@@ -174,20 +204,10 @@ class Exchange:
         """Return a group that is about to change, made if need be."""
         groups = self._groups.setdefault(topic, {})
         if name not in groups:
-            groups[name] = GroupQueue(topic, name, self._report)
+            groups[name] = GroupQueue(topic, name, self._report, self._later)
             self._announce(Frame(frames.INIT, topic, name))
         self._touched.add(groups[name])
         return groups[name]
 
     def _all_groups(self) -> Iterator[GroupQueue]:
         return (group for groups in self._groups.values() for group in groups.values())
-
-
-def _stamped(event: msgspec.Raw, event_id: str) -> msgspec.Raw:
-    """Add what Mastra's publishers leave to the broker. The other fields pass byte for byte."""
-    try:
-        fields = _decode_fields(event)
-    except (msgspec.DecodeError, UnicodeError, RecursionError):
-        return event
-    now = {TAG: "Date", "v": datetime.now(UTC)}
-    return msgspec.Raw(msgspec.json.encode({"createdAt": now, **fields, "id": event_id, "deliveryAttempt": 1}))

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import time
 import uuid
 from collections.abc import Sequence
 from contextlib import suppress
@@ -18,6 +19,9 @@ from .link import Link
 
 STOP_PATIENCE = 2.0
 """For how many seconds a member waits to hear that it has left. An event that comes later is given back."""
+
+BEAT = 0.25
+"""The seconds between a busy member's signs of life."""
 
 Membership = tuple[str | None, str | None]
 
@@ -45,7 +49,7 @@ class Feeds:
     def deliver_kept(self, topic: str, group: str | None) -> None:
         """Under a Node broker, give a group's members here what this process has kept for them."""
         link = self.client.link
-        if group is not None and link is not None and not link.python and self.wanted((topic, group)):
+        if group is not None and link is not None and not link.version and self.wanted((topic, group)):
             self.receive(self.client.exchange.take_backlog(topic, group))
 
     def connected(self, link: Link) -> None:
@@ -63,11 +67,22 @@ class Feeds:
             feeds = [feed for feed in self._feeds.get((topic, group), ()) if feed.open]
             arrived = list(arrivals)
             if group is not None and not feeds:
-                strays += [replace(frame, type=frames.PUT, key=frame.key or uuid.uuid4().hex) for frame in arrived]
+                strays += [replace(_receipt(frame), type=frames.PUT, lent_at=0) for frame in arrived]
             for feed in feeds if group is None else feeds[-1:]:
                 feed.receive(arrived)
         if strays:
             self.client.host.spawn(self.client.ask(*strays))
+
+    def notice(self, frame: Frame) -> None:
+        feeds = self._feeds.get((frame.topic, frame.group), [])
+        for feed in feeds[-1:] if frame.type == frames.SKIPPED else feeds:
+            feed.notice(frame)
+
+    def flush(self, link: Link) -> None:
+        """Have the broker send on what it holds back for lack of room, so that a flush waits for that too."""
+        for topic, group in self._feeds:
+            if group is not None:
+                link.send(Frame(frames.FLUSH, topic, group))
 
     def trouble(self, error: PubSubError) -> None:
         for feed in self._all():
@@ -79,12 +94,12 @@ class Feeds:
 
 
 class SocketFeed(Feed):
-    """Takes events as fast as they come. A group's receipt is the frame, which goes back as it came."""
+    """Takes events as they come, and tells the broker how many should. A group's receipt is the frame that came."""
 
     terms = Terms(window=None, retries="here")
     inbox: Inbox
 
-    def __init__(self, feeds: Feeds, spec: Spec) -> None:
+    def __init__(self, feeds: Feeds, spec: Spec, lease: float) -> None:
         frames.check_names(spec.topic, spec.group)
         self.membership = (spec.topic, spec.group)
         self.wanted = False
@@ -92,10 +107,13 @@ class SocketFeed(Feed):
         self.open = False
         """Whether events are put."""
         self._spec = spec
+        self._lease = lease
         self._feeds = feeds
         self._client = feeds.client
         self._lent: dict[str | None, Frame] = {}
         """What a Python broker keeps until this feed settles it."""
+        self._doubted: list[Frame] = []
+        self._beating: asyncio.TimerHandle | None = None
 
     async def start(self, inbox: Inbox) -> None:
         self.inbox = inbox
@@ -121,6 +139,8 @@ class SocketFeed(Feed):
 
     async def close(self) -> None:
         self.open = False
+        if self._beating is not None:
+            self._beating.cancel()
         try:
             await self.stop()
         finally:
@@ -130,7 +150,8 @@ class SocketFeed(Feed):
         self._ack(receipts)
 
     async def release(self, messages: Sequence[Message]) -> None:
-        await self._client.ask(*(replace(m.receipt, type=frames.PUT, attempt=m.attempt) for m in messages))
+        ours = [message for message in messages if not message.receipt.lent_at or message.receipt.key in self._lent]
+        await self._client.ask(*map(_returned, ours))
         for frame in (message.receipt for message in messages):
             if self._lent.get(frame.key) is frame:  # or else it has come back meanwhile
                 del self._lent[frame.key]
@@ -138,31 +159,80 @@ class SocketFeed(Feed):
 
     async def park(self, letter: Letter) -> None:
         names = {"id": letter.id} if letter.readable else {"key": letter.id}
-        dead = replace(letter.message.receipt, type=frames.PARK, attempt=letter.message.attempt, error=letter.error)
-        for refusal in await self._client.ask(replace(dead, **names)):
+        message = letter.message
+        dead = replace(message.receipt, type=frames.PARK, attempt=message.attempt, format=message.format, **names)
+        for refusal in await self._client.ask(replace(dead, error=letter.error)):
             raise PubSubError(refusal.error)
 
     def rejoin(self, link: Link) -> None:
         for frame in self._lent.values():
             link.send(replace(frame, type=frames.HOLD, ordered=self._spec.ordered))
         if self.wanted:
-            link.request(self._subscription())
+            link.request(self._subscription(), self._confirmed)
 
     def receive(self, batch: list[Frame]) -> None:
+        if self._spec.group is None:
+            self._put(batch)
+            return
+        receipts = list(map(_receipt, batch))
+        self._lent.update((f.key, f) for f in batch if f.type == frames.EVENT and f.key is not None)
+        if self._lent and self._beating is None:
+            self._beating = self._client.host.loop.call_later(BEAT, self._beat)
+        link, lent_at = self._client.link, batch[0].lent_at
+        if self._doubted:
+            self._doubted += receipts
+        elif link is not None and lent_at and time.time() - lent_at > self._lease / 2:
+            # This process was stopped. Word that these have gone to another member would come behind them.
+            self._doubted = receipts
+            link.sync().add_done_callback(self._end_doubt)
+        else:
+            self._put(receipts)
+
+    def notice(self, frame: Frame) -> None:
+        if frame.type == frames.LAPSED:
+            for key in frame.names or ():
+                self._lent.pop(key, None)
+            self.inbox.rewind()  # so that none of them starts here
+            self._say_alive()
+        elif frame.type == frames.SKIPPED:
+            self.inbox.skip([Message(b"", serial=_next_serial()) for _ in range(frame.count)])
+        elif self.open:
+            self.inbox.gap(GapError(frame.error))
+
+    def _end_doubt(self, _: object) -> None:
+        doubted, self._doubted = self._doubted, []
+        self._put([frame for frame in doubted if self._lent.get(frame.key) is frame])
+
+    def _put(self, batch: list[Frame]) -> None:
+        messages = []
         for frame in batch:
-            if frame.type == frames.GAP:
-                self.inbox.gap(GapError(frame.error))
+            head = codec.head_of(frame.event)
+            if head.only_group not in (None, frame.group):
+                self._ack([frame])
                 continue
-            body, only_group = codec.read(bytes(frame.event) or b"null")
-            key, receipt = frame.key or uuid.uuid4().hex, None
-            if frame.group is not None:
-                receipt = replace(frame, key=key, event=frame.event or msgspec.Raw(b"null"))
-                if frame.type == frames.EVENT and frame.key is not None:
-                    self._lent[key] = receipt
-            if only_group in (None, frame.group):
-                self.inbox.put([Message(body, key, receipt=receipt, attempt=frame.attempt, serial=_next_serial())])
-            elif receipt is not None:
-                self._ack([receipt])
+            most = self._spec.retry.max_attempts
+            message = replace(
+                codec.message_of(frame, head),
+                receipt=None if frame.group is None else frame,
+                serial=(frame.key, frame.serial) if frame.serial else _next_serial(),
+                delay=max(0.0, frame.due - time.time()) if frame.due else 0.0,
+                fault=frame.error if most is not None and frame.attempt > most else None,
+            )
+            messages.append(message)
+        self.inbox.put(messages)
+
+    def _beat(self) -> None:
+        self._beating = self._client.host.loop.call_later(BEAT, self._beat) if self._lent else None
+        self._say_alive()
+
+    def _say_alive(self) -> None:
+        if self._client.link is not None:
+            self._client.link.send(Frame(frames.ROOM, *self.membership, count=self._window() * self.wanted))
+
+    def _window(self) -> int:
+        """Over twice what can run, so that no call waits for the broker."""
+        capacity = self.inbox.capacity
+        return frames.UNLIMITED if capacity is None else 2 * capacity + 2
 
     def _ack(self, receipts: Sequence[Frame]) -> None:
         keys = [frame.key for frame in receipts if frame.key is not None and self._lent.pop(frame.key, None)]
@@ -170,8 +240,24 @@ class SocketFeed(Feed):
             self._client.link.send(Frame(frames.ACK, *self.membership, names=keys))
 
     def _subscription(self) -> Frame:
-        return Frame(frames.SUBSCRIBE, *self.membership, ordered=self._spec.ordered)
+        request = Frame(frames.SUBSCRIBE, *self.membership, ordered=self._spec.ordered)
+        return request if self._spec.group is None else replace(request, count=self._window(), lease=self._lease)
 
     def _confirmed(self) -> None:
         self.open |= self.wanted
+        if self._spec.group is not None and self._client.link is not None:
+            self.terms = replace(self.terms, lease=self._lease if self._client.link.version > 1 else None)
         self._feeds.deliver_kept(*self.membership)
+
+
+def _receipt(frame: Frame) -> Frame:
+    """Fill in what a broker needs to take a frame back. Mastra's gives no key."""
+    if frame.key is not None and frame.event:
+        return frame
+    return replace(frame, key=frame.key or uuid.uuid4().hex, event=frame.event or msgspec.Raw(b"null"))
+
+
+def _returned(message: Message) -> Frame:
+    due = time.time() + message.delay if message.delay else 0
+    frame: Frame = replace(message.receipt, type=frames.PUT, attempt=message.attempt, due=due)
+    return frame

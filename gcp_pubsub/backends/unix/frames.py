@@ -6,11 +6,17 @@ import msgspec
 
 from ...codec import mend
 from ...errors import ConfigurationError, PubSubError
-from .codec import untag
+from .tags import untag
 
 MAX_FRAME = 64 * 2**20
 MAX_EVENT = MAX_FRAME - 2**20
 """The largest event that a broker passes on. The rest of a frame is room for names."""
+
+VERSION = 2
+"""Of the Python frames. Version 1 says no number, and ignores what is marked 2 below."""
+UPGRADE = "Have a Python process with this version of gcp_pubsub be the broker, by starting it first."
+UNLIMITED = 2**31
+"""A member's window, if it takes all that there is."""
 
 # Mastra's.
 SUBSCRIBE, SUBSCRIBED = "subscribe", "subscribed"
@@ -29,12 +35,18 @@ PARK = "py.park"
 LIST = "py.list"
 REDRIVE = "py.redrive"
 DISCARD = "py.discard"
+TIMER = "py.timer"  # 2: publish this when it is due; also to an heir
+ROOM = "py.room"  # 2: I am alive, and take this many runs at once
+FLUSH = "py.flush"  # 2: hold nothing back from my groups
+PEEK = "py.peek"  # 2
 
 # From a Python broker.
 REPLY = "py.reply"
 GAP = "py.gap"
 TAKEN = "py.taken"  # I am closing, and have routed this many of your publishes
 HEIR = "py.heir"  # you have my state: take over now
+LAPSED = "py.lapsed"  # 2: you were silent, and these events are no longer yours
+SKIPPED = "py.skipped"  # 2: this many publishes repeated an event that your group still had
 
 
 class Frame(msgspec.Struct, omit_defaults=True, gc=False):
@@ -46,15 +58,37 @@ class Frame(msgspec.Struct, omit_defaults=True, gc=False):
     event: msgspec.Raw = msgspec.Raw()
     local_only: Any = msgspec.field(default=None, name="localOnly")
     key: str | None = None
-    """Equal for repeats of one event. A group's event that has one is kept by the broker until it is acked."""
+    """Usually the event's id. A group's event that has one is kept by the broker until it is acked by that key."""
     attempt: int = 0
     ordered: bool = True
     id: str | None = None
     """A dead letter's event id; `None` if it is no event."""
     error: str | None = None
+    """Why a letter was parked or a request refused. On an event: why it is thought to kill its workers."""
     names: list[str] | None = None
     """The keys to ack, or the ids of the dead letters to redrive or discard."""
     count: int = 0
+
+    # Since version 2. The times default to the integer 0, since only that is left out when it is set again.
+    version: int = 1
+    attributes: dict[str, str] | None = None
+    format: str | None = None
+    """The one that a dead letter was parked with."""
+    due: float = 0
+    """The Unix time at which a delay ends."""
+    lease: float = 0
+    """The seconds of silence after which a member may lose its events."""
+    lent_at: float = 0
+    """The Unix time at which the broker sent an event to a member with a lease."""
+    serial: int = 0
+    """With `key`, it tells an event that is lent again from one that was published again."""
+    deaths: int = 0
+    """How many members have died or fallen silent with this event."""
+    accepted: bool = False
+    """Whether a broker has taken this before, so that no cap may refuse it."""
+
+    def has_message_of(self, other: "Frame") -> bool:
+        return self.event == other.event and self.attributes == other.attributes
 
 
 _encode = msgspec.json.Encoder().encode

@@ -18,13 +18,23 @@ class Link:
 
     def __init__(self, wire: Wire) -> None:
         self.wire = wire
-        self.python = False
-        """Whether the broker knows our frames. It is settled once anything has been confirmed."""
+        self.version = 0
+        """That of the frames which the broker knows: 0 for Mastra's. It is known once anything has been confirmed."""
+        self.settled = False
         self._unused_topic = f"gcp_pubsub.sync.{uuid.uuid4().hex}"
         self._waiting: dict[tuple[str, str | None, str | None], deque[tuple[Answer, Callable[[], None] | None]]] = {}
         self._replies: list[Frame] = []
         self._ended = False
-        self.send(Frame(frames.HELLO))
+        self.send(Frame(frames.HELLO, version=frames.VERSION))
+
+    @property
+    def works(self) -> bool:
+        return self.settled and not self.wire.broken
+
+    @property
+    def from_broker(self) -> bool:
+        """Whether what has come so far could be a frame. Other servers answer our hello with an error of theirs."""
+        return self.wire.first_byte in (b"", b"{")
 
     def send(self, frame: Frame) -> None:
         frames.check_names(frame.topic, frame.group)
@@ -47,7 +57,7 @@ class Link:
 
     def receive(self, frame: Frame) -> None:
         if frame.type == frames.HELLO:
-            self.python = True
+            self.version = frame.version
         elif frame.type == frames.REPLY:
             self._replies.append(frame)
         elif waiting := self._waiting.get(key := (frame.type, frame.topic, frame.group)):

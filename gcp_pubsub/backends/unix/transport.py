@@ -6,14 +6,17 @@ from contextlib import suppress
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from ...callback import logger
-from ...errors import GapError
+from ...errors import ConfigurationError, InvalidEventError
 from ...transport import Feed, Host, Letter, Message, Spec, Transport
 from . import codec, frames
 from .client import Client
 from .feeds import Feeds, SocketFeed
 from .frames import Frame, dump
+from .losses import report_ending
+from .peeking import PeekFeed
 
 CATCH_UP = 1.0
 """For how many seconds a flush with nothing to confirm waits for events that the broker has sent this way."""
@@ -22,9 +25,11 @@ CATCH_UP = 1.0
 class SocketTransport(Transport):
     name = "unix_socket"
     redelivers_unacked = False  # the worker that dies may be the broker
+    delays = True
 
-    def __init__(self, path: Path, mode: int, max_queued_bytes: int, timeout: float) -> None:
+    def __init__(self, path: Path, mode: int, max_queued_bytes: int, timeout: float, lease: float) -> None:
         self._options = (path, mode, max_queued_bytes, timeout)
+        self._lease = lease
 
     def bind(self, host: Host) -> None:
         self._host = host
@@ -37,25 +42,30 @@ class SocketTransport(Transport):
         return self._client.name, message.id if message.key is None else message.key
 
     async def send(self, topic: object, batch: Sequence[Message]) -> None:
-        events = [
-            Frame(frames.PUBLISH, message.topic, event=msgspec.Raw(codec.write(message.body))) for message in batch
-        ]
-        await self._client.publish(list(map(dump, events)))
+        version = (await self._client.ready()).version
+        publishes = list(map(codec.frame_of, batch))
+        if version < frames.VERSION:
+            self._check(publishes, version)
+        # Timers go first, since they alone can be refused: the others must not be sent and fail too.
+        if timers := [frame for frame in publishes if frame.type == frames.TIMER]:
+            await self._client.delay(timers)
+        await self._client.publish([dump(frame) for frame in publishes if frame.type == frames.PUBLISH])
 
     def attach(self, spec: Spec) -> Feed:
-        return SocketFeed(self._feeds, spec)
+        return PeekFeed(self._client, spec) if spec.peek else SocketFeed(self._feeds, spec, self._lease)
 
     async def flush(self) -> None:
         """Go to the broker and back, so that our own events have reached our own subscribers."""
         if self._client.unconfirmed:
             await self._client.ask()
-        elif self._client.link is not None:
+        if (link := self._client.link) is not None:
+            self._feeds.flush(link)
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._client.link.sync(), CATCH_UP)
+                await asyncio.wait_for(link.sync(), CATCH_UP)
 
     async def init(self, topic: str, group: str | None) -> None:
         await self._client.ask(Frame(frames.INIT, topic, group))
-        if group is not None and self._client.link is not None and not self._client.link.python:
+        if group is not None and self._client.link is not None and not self._client.link.version:
             logger.warning(
                 "The broker at %s is Mastra's, which keeps no events for group %r while it has no members.",
                 self._client.name,
@@ -83,17 +93,18 @@ class SocketTransport(Transport):
             await self._client.leave()
             await self._publish_backlog()
         finally:
-            self._report_losses()
+            report_ending(self._host, self._client.name, self._client.exchange.export(), len(self._client.unconfirmed))
             await self._client.close()
 
     async def _publish_backlog(self) -> None:
         """A Node broker takes nothing back, so publish again what would be lost, marked for its group."""
         link, exchange = self._client.link, self._client.exchange
-        if link is None or link.python:
+        if link is None or link.version:
             return
         count = 0
         for frame in exchange.export():
-            if frame.type == frames.PUT and (event := codec.for_group(bytes(frame.event), frame.group)):
+            plain = frame.type == frames.PUT and not codec.needs_envelope(frame)
+            if plain and (event := codec.for_group(bytes(frame.event), frame.group)):
                 link.send(Frame(frames.PUBLISH, frame.topic, event=msgspec.Raw(event)))
                 count += 1
             else:
@@ -107,21 +118,19 @@ class SocketTransport(Transport):
             )
             await link.sync()
 
-    def _report_losses(self) -> None:
-        name = self._client.name
-        if count := len(self._client.unconfirmed):
-            self._host.report(GapError(f"The bus closed before the broker at {name} had read {count} event(s)."))
-        kinds = [frame.type for frame in self._client.exchange.export()]
-        events, letters = kinds.count(frames.PUT), kinds.count(frames.PARK)
-        if events or letters:
-            logger.warning(
-                "%d unhandled event(s) and %d dead letter(s) end with this bus: no Python process on %s took them.",
-                events,
-                letters,
-                name,
-            )
+    def _check(self, publishes: list[Frame], version: int) -> None:
+        """Refuse what this broker would lose. One of version 1 would also take a snoozed event for a repeat."""
+        broker = f"The broker at {self._client.name} is {'an earlier version' if version else 'Mastra'}"
+        if any(map(codec.needs_envelope, publishes)):
+            raise _CannotTravel(f'{broker}, which carries no attributes and no format but "event". {frames.UPGRADE}')
+        if version and any(frame.due for frame in publishes):
+            raise _CannotTravel(f"{broker}, which has no delays. {frames.UPGRADE}")
+
+
+class _CannotTravel(ConfigurationError, InvalidEventError):
+    """Being an `InvalidEventError` too, it fails only the messages that it is about."""
 
 
 def _letter(frame: Frame) -> Letter:
-    message = Message(codec.read(bytes(frame.event))[0], frame.id or frame.key or "", attempt=frame.attempt)
-    return Letter(message.id, message, frame.error or "", readable=frame.id is not None)
+    message = replace(codec.message_of(frame), format=frame.format or "event")
+    return Letter(frame.id or frame.key or "", message, frame.error or "", readable=frame.id is not None)

@@ -42,6 +42,7 @@ class Wire:
         self.broken = False
         self.at_risk = 0
         """The queued bytes of events of which there is no other copy."""
+        self.first_byte = b""
         self._host = host
         self._socket = sock
         self._queue: deque[tuple[bytes, bool]] = deque()
@@ -71,6 +72,7 @@ class Wire:
         splitter = Splitter()
         with suppress(OSError):
             while chunk := await self._host.loop.sock_recv(self._socket, CHUNK):
+                self.first_byte = self.first_byte or chunk[:1]
                 yield [frame for line in splitter.feed(chunk) if (frame := load(line))]
                 await asyncio.sleep(0)  # a socket that is never empty would keep the loop
 

@@ -1,0 +1,27 @@
+"""A look at a group's unacked events, which changes nothing."""
+
+from ...errors import ConfigurationError, NotFoundError
+from ...transport import Feed, Inbox, Spec, Terms
+from . import codec, frames
+from .client import Client
+from .frames import Frame
+
+
+class PeekFeed(Feed):
+    terms = Terms(retries="here")
+
+    def __init__(self, client: Client, spec: Spec) -> None:
+        self._client = client
+        self._spec = spec
+
+    async def start(self, inbox: Inbox) -> None:
+        request = Frame(frames.PEEK, self._spec.topic, self._spec.group, count=min(inbox.vacancy.messages, 2**31))
+        replies = await self._client.ask(request)
+        if (await self._client.ready()).version < frames.VERSION:
+            raise ConfigurationError(f"The broker at {self._client.name} cannot show a backlog. {frames.UPGRADE}")
+        if replies and not replies[0].event:
+            raise NotFoundError(f"The broker at {self._client.name} knows of no {self._spec}. Check the names.")
+        inbox.put([codec.message_of(reply) for reply in replies])
+
+    async def stop(self) -> None:
+        """`start` has put all that there is."""

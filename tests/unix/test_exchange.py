@@ -1,0 +1,118 @@
+"""The broker's rules under seeded random frames, without sockets."""
+
+import itertools
+import json
+import random
+
+import msgspec
+import pytest
+
+from gcp_pubsub.backends.unix import frames
+from gcp_pubsub.backends.unix.exchange import Exchange
+from gcp_pubsub.backends.unix.frames import Frame
+from gcp_pubsub.backends.unix.timers import Timers
+from gcp_pubsub.runtime.quota import Quota
+
+KINDS = [value for name, value in vars(frames).items() if name.isupper() and str(value).islower()]
+
+
+class Peer:
+    behind = False
+
+    def __init__(self, version=frames.VERSION):
+        self.version = version
+        self.inbox = []
+
+    def send(self, line, topic=None):
+        self.inbox += [frames.load(one) for one in line.splitlines()]
+
+    offer = send
+
+    @property
+    def held(self):
+        self.inbox[:] = [frame for frame in self.inbox if frame.type == frames.EVENT]
+        return self.inbox
+
+
+@pytest.fixture
+def alarms():
+    return []
+
+
+@pytest.fixture
+async def exchange(alarms):
+    timers = Timers(print, Quota("timers", pytest.fail))
+    yield Exchange(lambda _: None, lambda _, action: alarms.append(action), timers)
+    timers.stop()
+
+
+@pytest.mark.parametrize("seed", range(20))
+async def test_no_series_of_frames_breaks_a_broker(exchange, alarms, seed):
+    dice, peers = random.Random(seed), [Peer(2), Peer(2), Peer(1), Peer(0)]
+    numbers = [-1, 0, 1, 2, 3, 2**70]
+    choices = {
+        "group": ["a", "a", "a", "b", None],
+        "key": ["a", "b", "c"],
+        "event": [{"runId": run, "id": name} for run in "ab" for name in "abc"] + [[1], {"gcpPubsubBody": 1}],
+        "names": [[], ["a"], ["b", "c"]],
+        "ordered": [True, False],
+        "id": ["a", "b"],
+        **dict.fromkeys(["count", "attempt", "deaths", "lease", "due", "lent_at"], numbers),
+    }
+    for _ in range(1000):
+        fields = {name: dice.choice(values) for name, values in choices.items() if dice.random() < 0.8}
+        exchange.handle(
+            dice.choice(peers), frames.load(json.dumps({"type": dice.choice(KINDS), "topic": "t"} | fields).encode())
+        )
+        if dice.random() < 0.03:
+            exchange.disconnect(dice.choice(peers), alive=dice.random() < 0.3)
+        if alarms and dice.random() < 0.3:
+            alarms.pop(0)()
+        exchange.resume()
+    for peer in peers:
+        exchange.disconnect(peer)
+    exchange.export()
+    assert exchange.export() == []
+    assert all(frame for peer in peers for frame in peer.inbox)
+
+
+@pytest.mark.parametrize("seed", range(30))
+async def test_every_event_is_lent_in_order_to_one_member_at_a_time(exchange, seed):
+    dice, peers, numbers, acked = random.Random(seed), [Peer(), Peer(), Peer()], itertools.count(), {}
+
+    def tell(peer, kind, **fields):
+        exchange.handle(peer, Frame(kind, "t", None if kind == frames.PUBLISH else "g", **fields))
+        exchange.resume()
+        runs = [{json.loads(bytes(frame.event))["runId"] for frame in peer.held} for peer in peers]
+        assert sum(map(len, runs)) == len(set().union(*runs))
+
+    def ack_the_oldest(peer):
+        frame = peer.held.pop(0)
+        acked.setdefault(json.loads(bytes(frame.event))["runId"], []).append(int(frame.key))
+        tell(peer, frames.ACK, names=[frame.key])
+
+    tell(peers[0], frames.INIT)
+    for _ in range(600):
+        peer, roll = dice.choice(peers), dice.random()
+        if roll < 0.4:
+            event = {"id": str(next(numbers)), "runId": str(int(dice.expovariate(0.5)))}
+            tell(peer, frames.PUBLISH, event=msgspec.Raw(json.dumps(event)))
+        elif roll < 0.85 and peer.held:
+            ack_the_oldest(peer)
+        elif 0.85 <= roll < 0.93:
+            tell(peer, frames.SUBSCRIBE, count=dice.randint(1, 4), lease=10)
+        elif 0.93 <= roll < 0.95:
+            tell(peer, frames.FLUSH)
+        elif 0.95 <= roll < 0.98:
+            tell(peer, frames.UNSUBSCRIBE)
+            while peer.held:
+                frame = peer.held.pop(dice.randrange(len(peer.held)))
+                tell(peer, frames.PUT, event=frame.event, key=frame.key)
+        elif roll >= 0.98:
+            peer.inbox.clear()
+            exchange.disconnect(peer)
+    tell(peers[0], frames.SUBSCRIBE, count=1, lease=10)
+    while busy := [peer for peer in peers if peer.held]:
+        ack_the_oldest(busy[0])
+    assert sorted(itertools.chain(*acked.values())) == list(range(next(numbers)))
+    assert all(run == sorted(run) for run in acked.values())
