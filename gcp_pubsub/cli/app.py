@@ -64,7 +64,7 @@ def emulator(
     epilog=_examples(
         """publish workflows --type start --run run-1 --data '{"n": 1}'""",
         "publish workflows --file events.jsonl",
-        """publish orders --format json --data '{"sku": 7}' --attribute region=eu""",
+        """publish orders --format json --data '[7]' --attribute region=eu""",
     )
 )
 def publish(

@@ -59,4 +59,5 @@ def cached(bus: "Bus", cache: str | None) -> "Bus":
 
     parameters = dict(parse_qsl(query, keep_blank_values=True))
     options: dict[str, Any] = {"key_prefix": parameters.pop("key_prefix")} if "key_prefix" in parameters else {}
-    return with_caching(bus, RedisServerCache(f"{address}?{urlencode(parameters)}".rstrip("?")), **options)
+    wrapper: Bus = with_caching(bus, RedisServerCache(f"{address}?{urlencode(parameters)}".rstrip("?")), **options)
+    return wrapper

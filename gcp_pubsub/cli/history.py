@@ -20,7 +20,8 @@ async def history(bus: Bus, topic: str, offset: int, limit: int | None, *, json:
             if json:
                 terminal.records(map(messages.record, events))
             else:
-                messages.show_listed(events)
+                for event in events:
+                    messages.show(event)
             shown += len(events)
             if len(events) < size or (last := events[-1].index) is None:
                 break

@@ -25,7 +25,7 @@ async def list_letters(bus: Bus, topic: str, group: str, limit: int, *, json: bo
     else:
         terminal.tell(f"No dead letters for group {group!r} of topic {topic!r}.")
     if len(letters) == limit:
-        terminal.note(f"There may be more than these {limit:,}. Raise --limit to see them.")
+        terminal.note("There may be more. Raise --limit to see them.")
 
 
 async def redrive(bus: Bus, topic: str, group: str, ids: list[str] | None, *, json: bool) -> None:
@@ -76,7 +76,8 @@ async def _warn_if_unknown(bus: Bus, topic: str, group: str) -> None:
 
 def _record(letter: DeadLetter) -> dict[str, object]:
     if letter.event is None:
-        return {"id": letter.id, "error": letter.error, "event": None, "raw": messages.encoded(letter.raw)}
+        message = {"raw": messages.encoded(letter.raw), "attributes": dict(letter.attributes)}
+        return {"id": letter.id, "error": letter.error, "event": None, **message}
     return {"id": letter.id, "error": letter.error, "event": messages.record(letter.event), "raw": None}
 
 
@@ -88,8 +89,7 @@ def _row(letter: DeadLetter) -> list[object]:
 
 def _show(letter: DeadLetter) -> None:
     if letter.event is None:
-        terminal.block(
-            letter.id, {"type": messages.NO_EVENT, "data": messages.excerpt(letter.raw), "error": letter.error}
-        )
+        parts = {"attributes": messages.pairs(letter.attributes), "data": messages.excerpt(letter.raw)}
+        terminal.block(letter.id, {"type": messages.NO_EVENT, **parts, "error": letter.error})
     else:
-        messages.show(letter.id, letter.event, error=letter.error)
+        messages.show(letter.event, letter.id, error=letter.error)

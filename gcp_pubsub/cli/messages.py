@@ -1,7 +1,7 @@
 """Showing any message, whether or not it is an event."""
 
 import base64
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -74,26 +74,20 @@ def line(event: Event) -> str:
     """Return the whole of an event, for a stream of them."""
     moment = f"{event.created_at.time().isoformat('milliseconds')}Z"
     return "  ".join(
-        filter(None, [moment, _run(event) or "-", _kind(event), _pairs(event.attributes), _text(event.data)])
+        filter(None, [moment, _run(event) or "-", _kind(event), pairs(event.attributes), _text(event.data)])
     )
 
 
-def show_listed(events: Iterable[Event]) -> None:
-    for event in events:
-        number = "" if event.index is None else f"#{event.index}  "
-        show(f"{number}{event.id}", event)
-
-
-def show(title: str, event: Event, **more: str) -> None:
-    """Print an event under a title, a field to a line."""
+def show(event: Event, title: str = "", **more: str) -> None:
+    """Print an event a field to a line, by default under its index and id."""
     terminal.block(
-        title,
+        title or (event.id if event.index is None else f"#{event.index}  {event.id}"),
         {
             "type": _kind(event),
             "run": _run(event),
             "time": stamp(event.created_at),
             "attempt": str(event.delivery_attempt) if event.delivery_attempt > 1 else "",
-            "attributes": _pairs(event.attributes),
+            "attributes": pairs(event.attributes),
             "data": excerpt(event.data),
             **more,
         },
@@ -116,7 +110,7 @@ def _run(event: Event) -> str:
     return "" if event.run_id == event.id else event.run_id
 
 
-def _pairs(attributes: Mapping[str, str]) -> str:
+def pairs(attributes: Mapping[str, str]) -> str:
     return " ".join(f"{name}={value}" for name, value in sorted(attributes.items()))
 
 

@@ -11,12 +11,17 @@ from ..runtime.waiting import Signal
 from ..transport import Feed, Message, Spec, Window
 from . import messages, terminal
 from .running import is_google
+from .times import spelled
 
 _MAX_BYTES = 100 * 2**20
 _QUIET = 0.5
 """For how many seconds nothing more has come when a look ends."""
 _FIRST_FROM_GOOGLE = 3.0
 """Google can take seconds to start on a backlog."""
+_ON_GOOGLE = (
+    "On Google, being shown here counts as a delivery attempt. An event that a worker holds, or that waits out a "
+    "retry's delay, cannot be shown, nor can the rest of its run: see the workers' logs and health()."
+)
 
 
 async def peek(
@@ -26,23 +31,21 @@ async def peek(
         bus._runtime.enter()
         feed = bus._transport.attach(Spec(topic=topic, group=group, start="earliest", peek=True))
         taken = await _look(feed, limit, _FIRST_FROM_GOOGLE if is_google(bus) else _QUIET)
-    read = map(messages.Lenient(codec).decode, taken)
-    events = [event for event in read if wanted is None or wanted.matches(event.attributes)]
+    chosen = [message for message in taken if wanted is None or wanted.matches(message.attributes)]
+    read = messages.Lenient(codec).decode
     if json:
-        terminal.records(map(messages.record, events))
-    elif events:
-        messages.show_listed(events)
+        terminal.records(messages.record(read(message)) for message in chosen)
+    elif chosen:
+        for message in chosen:
+            messages.show(read(message), retry=f"in {spelled(message.delay)}" if message.delay else "")
     elif taken:
-        terminal.say(f"None of the first {len(taken):,} has those attributes.")
+        terminal.tell(f"None of the first {len(taken):,} has those attributes.")
     else:
-        terminal.say(f"Saw nothing waiting for group {group!r} of topic {topic!r}.")
+        terminal.tell(f"Saw nothing waiting for group {group!r} of topic {topic!r}.")
     if len(taken) == limit:
-        terminal.note(f"There may be more than these {limit:,}. Raise --limit to see them.")
+        terminal.note("There may be more. Raise --limit to see them.")
     if is_google(bus):
-        terminal.note(
-            "All was given back. On Google that counts as a delivery attempt of each. "
-            "What a worker holds is not shown, nor is the rest of its run."
-        )
+        terminal.note(_ON_GOOGLE)
 
 
 async def _look(feed: Feed, limit: int, patience: float) -> list[Message]:
@@ -69,6 +72,8 @@ async def _look(feed: Feed, limit: int, patience: float) -> list[Message]:
 
 class _Tray:
     """An `Inbox` that only collects."""
+
+    capacity = None
 
     def __init__(self, limit: int) -> None:
         self.taken: list[Message] = []

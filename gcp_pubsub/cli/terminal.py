@@ -109,9 +109,12 @@ def confirm(consequence: str, *, yes: bool) -> None:
         note(consequence)
         return
     print(f"{_filled(consequence, stream)}\nGo on? [y/N] ", end="", file=stream, flush=True)
-    answer = sys.stdin.buffer.readline()
-    if not answer.endswith(b"\n"):
-        print(file=stream)
+    answer = b""
+    try:
+        answer = sys.stdin.buffer.readline()
+    finally:
+        if not answer.endswith(b"\n"):  # Ctrl-C or Ctrl-D
+            print(file=stream)
     if answer.strip().lower() not in (b"y", b"yes"):
         raise PubSubError("Not confirmed, so nothing was changed.")
 

@@ -125,7 +125,8 @@ def _moment(flag: str, text: str) -> datetime:
         ) from None
     if moment.tzinfo is None:
         utc, local = stamp(moment.replace(tzinfo=UTC)), moment.astimezone().isoformat(timespec="seconds")
-        raise _ambiguous(flag, text, f"it has no time zone. Write {utc} for UTC, or {local} for this machine's time")
+        here = "" if local.endswith("+00:00") else f", or {local} for this machine's time"
+        raise _ambiguous(flag, text, f"it has no time zone. Write {utc} for UTC{here}")
     return moment
 
 
