@@ -220,7 +220,7 @@ def digest(event: Event) -> bytes:
 
     Its time, attempt, index and trace are no part of its content.
     """
-    extra = {key: value for key, value in event.extra.items() if key != TRACE_KEY}
+    extra = {key: value for key, value in event.extra.items() if key != TRACE_KEY} if event.extra else {}
     content = (event.id, event.type, event.run_id, event.data, extra, sorted(event.attributes.items()))
     return hashlib.sha256(codec.dump(content)).digest()[:16]
 

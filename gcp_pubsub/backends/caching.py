@@ -47,12 +47,16 @@ _BACKEND_MEMBERS = frozenset({"push_app", "destroy", "fire_timers"})
 class CachingPubSub(PubSub, Generic[Inner]):
     """Numbers and stores each event in `cache`, then publishes it on `inner`. Closing it closes both.
 
-    Over a `Bus` it is a `Bus`. A topic for which `should_cache(topic)` is false works as it does on `inner`.
+    Over a `Bus` it is a `Bus`. Other formats than "event", and topics for which `should_cache(topic)` is false, go to
+    `inner` unstored.
+
     `publish_timeout` bounds the storing. `on_error` is for a custom `inner`: a built-in's own hook gets every report.
     """
 
     def __new__(cls, inner: object = None, *arguments: Any, **options: Any) -> "CachingPubSub[Inner]":
-        return super().__new__(CachingBus if cls is CachingPubSub and isinstance(inner, Bus) else cls)
+        # A second face would pass over a `publish` that a subclass of the bus has overridden.
+        plain = cls is CachingPubSub and isinstance(inner, Bus) and type(inner).publish is Bus.publish
+        return super().__new__(CachingBus if plain else cls)
 
     def __init__(
         self,
@@ -123,6 +127,7 @@ class CachingPubSub(PubSub, Generic[Inner]):
         check_replay(offset, options)
         with concerning(topic):
             if self._stores(topic):
+                _check_replayable(topic, options)
                 attach = partial(self._watches.attach, offset=offset, batch=options.get("batch"))
                 await self._engine.subscribe(topic, callback, options, attach, offset)
             elif self._inner.supports_offsets:
@@ -207,6 +212,16 @@ class CachingPubSub(PubSub, Generic[Inner]):
         self._runtime.enter()
         return self._should_cache is None or bool(self._should_cache(topic))
 
+    def _takes(self, topic: str, codec: Codec, delayed: bool) -> bool:
+        """Return whether a publish concerns the history, or raise if it can neither be stored nor pass."""
+        stored = self._stores(topic)
+        if stored and delayed:
+            raise ConfigurationError(
+                f"The history of topic {topic!r} numbers each event as it is published, so it takes no delay. "
+                "Leave the topic out with with_caching(..., should_cache=)."
+            )
+        return stored and codec is EVENT
+
     async def _publish(
         self, topic: str, sources: Iterable[Event | Mapping[str, Any]], options: dict[str, Any]
     ) -> list[Event]:
@@ -215,14 +230,13 @@ class CachingPubSub(PubSub, Generic[Inner]):
             _check_keywords(self._inner, options)
             codec = resolve(options.get("format", "event"))
             events = [_unnumbered(codec.prepare(source, options.get("attributes"))) for source in sources]
-            if not self._stores(topic):
-                return await self._inner.publish_many(topic, events, **options)
+            if not self._takes(topic, codec, options.get("delay") is not None or options.get("at") is not None):
+                return await PubSub.publish_many(self._inner, topic, events, **options)
             if options.get("local_only"):
                 if not isinstance(self._inner, Bus) and (watch := self._watches.by_topic.get(topic)):
                     watch.put_local(events)
-                await self._inner.publish_many(topic, events, **options)
+                await PubSub.publish_many(self._inner, topic, events, **options)
                 return events
-            _check_storable(topic, codec, options.get("delay") is not None or options.get("at") is not None)
             if self._runtime.telemetry is not None:
                 from ..runtime.telemetry import with_current_trace  # OpenTelemetry is slow to import
 
@@ -293,9 +307,8 @@ class CachingBus(CachingPubSub[Inner], Bus):
 
     async def _send(self, post: Post, events: Sequence[Event]) -> Sequence[Stored | None] | None:
         inner: Bus = self._inner
-        if post.local_only or not self._stores(post.topic):
+        if post.local_only or not self._takes(post.topic, post.codec, post.due is not None):
             return await inner._send(post, events)
-        _check_storable(post.topic, post.codec, post.due is not None)
         numbered = await self._store(post.topic, events)
         await inner._send(post, numbered)
         return [Stored(event.index) for event in numbered]
@@ -324,13 +337,10 @@ def _choose_leases(inner: PubSub, cache: ServerCache) -> LeaseProvider | None:
     return cache if isinstance(cache, LeaseProvider) and (own is None or isinstance(own, InMemoryLeases)) else own
 
 
-def _check_storable(topic: str, codec: Codec, delayed: bool) -> None:
-    if delayed or codec is not EVENT:
-        limit = (
-            "numbers each event as it is published, so it takes no delay" if delayed else "holds only format='event'"
-        )
+def _check_replayable(topic: str, options: ReplayOptions) -> None:
+    if resolve(options.get("format", "event")) is not EVENT:
         raise ConfigurationError(
-            f"The history of topic {topic!r} {limit}. Leave the topic out with with_caching(..., should_cache=)."
+            f"The history of topic {topic!r} holds only format='event'. Subscribe without an offset to read others."
         )
 
 

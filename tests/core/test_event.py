@@ -154,7 +154,7 @@ def test_no_part_of_an_id_follows_from_the_one_before():
 def test_a_forked_child_draws_its_own_ids():
     program = (
         "import os; from gcp_pubsub import Event; Event('a', 0, 'r'); child = os.fork();"
-        "print(Event('a', 0, 'r').id); child and os.wait()"
+        "os.write(1, Event('a', 0, 'r').id.encode() + b' '); child and os.wait()"
     )
     assert len(set(subprocess.check_output([sys.executable, "-c", program]).split())) == 2
 

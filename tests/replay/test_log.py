@@ -114,11 +114,21 @@ async def test_events_that_could_not_be_stored_are_all_unsent(wrap, cache):
     assert ([event.data for event in raised.value.unsent], raised.value.topic) == ([0, 1], "t")
 
 
-@pytest.mark.parametrize("options", [{"format": "json"}, {"delay": 1}, {"at": datetime.now(UTC) + timedelta(days=1)}])
-async def test_a_stored_topic_refuses_other_formats_and_delays(bus, options):
+@pytest.mark.parametrize("options", [{"delay": 1}, {"at": datetime.now(UTC) + timedelta(days=1)}])
+async def test_a_stored_topic_refuses_delays(bus, options):
     with pytest.raises(ConfigurationError, match="should_cache"):
         await bus.publish("t", EVENT, **options)
     assert await bus.get_history("t") == []
+
+
+async def test_another_format_passes_unstored_and_cannot_be_replayed(bus):
+    seen = Collector()
+    await bus.subscribe("t", seen, format="json")
+    await bus.publish("t", {"data": [1]}, format="json")
+    await bus.flush()
+    assert ([(event.data, event.index) for event in seen.events], await bus.get_history("t")) == ([([1], None)], [])
+    with pytest.raises(ConfigurationError, match="format='event'"):
+        await bus.subscribe_with_replay("t", Collector(), format="json")
 
 
 async def test_a_topic_that_is_left_out_is_neither_stored_nor_numbered(wrap, cache, caplog):

@@ -22,6 +22,17 @@ from .support import FourMethods, SlowCache, publish
 LONG = 3 * WINDOW
 
 
+def gated():
+    """Return a gate, the indices that have passed it, and the callback that waits at it."""
+    gate, seen = asyncio.Event(), []
+
+    async def callback(event):
+        await gate.wait()
+        seen.append(event.index)
+
+    return gate, seen, callback
+
+
 async def test_history_and_live_copies_are_one_event(bus):
     live, replayed = Collector(), Collector()
     await bus.subscribe("t", live)
@@ -139,12 +150,7 @@ async def test_a_batch_loses_none_of_a_long_history(bus):
 
 
 async def test_a_stuck_subscriber_holds_one_window_and_flush_covers_the_rest(bus, cache):
-    gate, seen = asyncio.Event(), []
-
-    async def callback(event):
-        await gate.wait()
-        seen.append(event.index)
-
+    gate, seen, callback = gated()
     await publish(bus, LONG)
     await bus.subscribe_with_replay("t", callback)
     await publish(bus, 50)
@@ -232,12 +238,7 @@ async def test_the_last_event_before_a_clear_arrives_and_numbering_restarts(bus)
 
 @pytest.mark.parametrize("way", ["local_only", "unwrapped"])
 async def test_an_unstored_event_keeps_its_place_behind_a_long_replay(bus, way):
-    gate, seen = asyncio.Event(), []
-
-    async def callback(event):
-        await gate.wait()
-        seen.append(event.index)
-
+    gate, seen, callback = gated()
     await publish(bus, LONG)
     await bus.subscribe_with_replay("t", callback)
     await (publish(bus, 2, local_only=True) if way == "local_only" else publish(bus.inner, 2))
@@ -249,12 +250,7 @@ async def test_an_unstored_event_keeps_its_place_behind_a_long_replay(bus, way):
 
 async def test_an_unstored_event_does_not_wait_for_history_that_is_cleared(bus, errors):
     await publish(bus, LONG)
-    gate, seen = asyncio.Event(), []
-
-    async def callback(event):
-        await gate.wait()
-        seen.append(event.index)
-
+    gate, seen, callback = gated()
     await bus.subscribe_with_replay("t", callback)
     await publish(bus, 1, local_only=True)
     await bus.clear_topic("t")
