@@ -178,6 +178,10 @@ class Admission:
             # It comes behind another of its key, with which it was sent back, and for whose attempts it was counted.
             self._count(held, message, Tally(held.seq, 1, miscounted=True, failed=False))
         self._note_redelivery(held, message)
+        if self._dispatcher.releasing.is_early(message):
+            self._ledger.enter(held)
+            self._dispatcher.give_back(held)
+            return False
         return True
 
     def _again(self, original: Held, arrival: Held) -> None:

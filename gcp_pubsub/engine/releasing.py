@@ -1,6 +1,7 @@
 """What goes back to the broker: after which delay, and what is remembered of it."""
 
 from ..errors import MAX_RETRY_AFTER
+from ..transport import Message
 from . import retry
 from .held import RETRYING, Held
 from .receipts import Receipts
@@ -12,6 +13,9 @@ KEEP_PLACE = 30.0
 
 KEEP_PLACE_OVERTAKEN = 1.0
 """The same, once an ordered broker has sent a later event of the run: the released one has likely gone elsewhere."""
+
+EARLY = 0.1
+"""A broker's clock may be that far ahead."""
 
 
 class Releasing:
@@ -37,6 +41,11 @@ class Releasing:
             if self._scope.spec.ordered or self._scope.feed.terms.withholds_runs:
                 self._delayed[key] = not_before
         self._send(held, max(now, not_before), lapsed)
+
+    def is_early(self, message: Message) -> bool:
+        """Whether it comes while an event of its key that was released with a delay has yet to."""
+        until = self._delayed.get(message.key or "", 0.0)
+        return self._scope.feed.terms.withholds_runs and until > self._scope.runtime.loop.time() + EARLY
 
     def refuse(self, held: Held) -> None:
         delay = retry.refusal_delay(self.returns.refuse(held))

@@ -82,8 +82,9 @@ async def test_a_retry_delay_holds_for_the_run_when_its_member_goes(rig, how):
             await asyncio.sleep(2)
             await (bus.pause() if how == "pause" else bus.unsubscribe("t", step))
             await (bus.resume() if how == "pause" else bus.subscribe("t", step, group="g"))
+        await send(bus, 3)
         await asyncio.sleep(30)
-    assert calls == [(1, 0), (1, 20), (2, 20)]
+    assert calls == [(1, 0), (1, 20), (2, 20), (3, 20)]
     assert rig.errors == []
 
 
