@@ -1,6 +1,6 @@
 """What arrives from Pub/Sub, as the seam's messages. The library's own attributes are for the unusual cases."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
@@ -19,17 +19,27 @@ ID = "gcp_pubsub.id"
 CREATED_AT = "gcp_pubsub.created_at"
 """With `ID`, what a dead letter was known by, for a body that has neither of its own."""
 
+NO_ATTRIBUTES: Mapping[str, str] = {}
+
 
 def read(message: Proto, receipt: Any = None, attempt: int = 0) -> Message:
     known_as = message_id = message.message_id
-    since = published_at = message.publish_time.ToDatetime(UTC)
-    if attributes := dict(message.attributes):
+    since = published_at = time_of(message.publish_time)
+    attributes = NO_ATTRIBUTES
+    if given := message.attributes:
+        attributes = {name: given[name] for name in given}
         known_as = attributes.get(ID) or message_id
-        with suppress(KeyError, ValueError, OverflowError):
-            since = datetime.fromisoformat(attributes[CREATED_AT]).astimezone(UTC)
+        if CREATED_AT in attributes:
+            with suppress(ValueError, OverflowError):
+                since = datetime.fromisoformat(attributes[CREATED_AT]).astimezone(UTC)
     serial = message_id, published_at  # ids alone repeat: a restarted emulator counts from 1 again
     key = message.ordering_key or None
-    return Message(message.data, known_as, attributes, key, since, receipt, attempt, serial=serial)
+    return Message(message.data, known_as, attributes, key, since, receipt, attempt, None, serial)
+
+
+def time_of(timestamp: Proto) -> datetime:
+    """Protobuf's own conversion costs four times as much."""
+    return datetime.fromtimestamp(timestamp.seconds + timestamp.nanos // 1000 / 1e6, UTC)
 
 
 def deliver(inbox: Inbox, source: Source, arrivals: Iterable[tuple[Proto, int, Any]]) -> list[Message]:

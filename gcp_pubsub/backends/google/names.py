@@ -34,7 +34,7 @@ def is_named(group: str | None) -> bool:
 def bounded(text: str) -> str:
     """Return text that fits an ordering key or an attribute as it is, and any other as a hash."""
     try:
-        if 0 < len(text.encode()) <= MAX_VALUE_BYTES:
+        if 0 < len(text if text.isascii() else text.encode()) <= MAX_VALUE_BYTES:
             return text
     except UnicodeEncodeError:
         pass

@@ -16,6 +16,7 @@ def _raw(name: str) -> Any:
 
 PubsubMessage = _raw("PubsubMessage")
 PublishResponse = _raw("PublishResponse")
+StreamingPullResponse = _raw("StreamingPullResponse")
 Subscription = _raw("Subscription")
 Topic = _raw("Topic")
 
@@ -24,7 +25,7 @@ class Method(NamedTuple):
     path: str
     request: Any
     read_reply: Callable[[bytes], Proto] | None
-    """`None` where nothing in the reply is of use, so that it is not parsed."""
+    """`None` where the reply is left as bytes, since little or nothing in it is of use."""
     routed_by: str
     """The request's field that names the resource."""
     role: str
@@ -49,7 +50,7 @@ DELETE_TOPIC = _method("Publisher/DeleteTopic", "topic", "editor")
 LIST_TOPICS = _method("Publisher/ListTopics", "project", "viewer", "ListTopicsResponse")
 LIST_ATTACHED = _method("Publisher/ListTopicSubscriptions", "topic", "viewer", "ListTopicSubscriptionsResponse")
 
-STREAMING_PULL = _method("Subscriber/StreamingPull", "subscription", "subscriber", "StreamingPullResponse")
+STREAMING_PULL = _method("Subscriber/StreamingPull", "subscription", "subscriber")
 PULL = _method("Subscriber/Pull", "subscription", "subscriber", "PullResponse")
 ACKNOWLEDGE = _method("Subscriber/Acknowledge", "subscription", "subscriber")
 MODIFY_ACK_DEADLINE = _method("Subscriber/ModifyAckDeadline", "subscription", "subscriber")

@@ -1,6 +1,5 @@
 """Feeds that read a subscription by streaming pull."""
 
-import asyncio
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -16,15 +15,12 @@ from .connection import ADMIN_PATIENCE, Connection
 from .emulation import Rewinder
 from .flow import Flow
 from .lookout import Lookout
-from .protos import Proto
+from .responses import Response
 from .sources import Group, Source
 from .stream import PullStream
 
 EXACTLY_ONCE_LEASE = 60
 """The least that Google's own client uses: a lease that lapses voids its ack."""
-
-SLICE = 50
-"""A response is decoded this many messages at a time, so that quick callbacks free each part before the next."""
 
 
 class PullFeed(Feed):
@@ -100,33 +96,34 @@ class PullFeed(Feed):
         self._flow.followers = followers
         self._adjust_flow()
 
-    async def receive(self, response: Proto) -> None:
+    async def receive(self, response: Response) -> None:
         if self._flow.widened:
             self._adjust_flow()
-        if response.HasField("subscription_properties"):
-            properties = response.subscription_properties
-            self._learn(properties.message_ordering_enabled, properties.exactly_once_delivery_enabled)
-        received = response.received_messages
-        if received and self._lookout is not None:
-            self._lookout.hear()
-        if self._rewinder is not None:
-            received, disordered = self._rewinder.sort_out(received)
-            if disordered:
-                self._connection.runtime.spawn(self._connection.persist(self._release, disordered, 0))
-        for start in range(0, len(received), SLICE):
-            if start:
-                await asyncio.sleep(0)
-            part = received[start : start + SLICE]
-            if put := messages.deliver(
-                self._inbox, self._source, [(r.message, r.delivery_attempt, r.ack_id) for r in part]
-            ):
-                self._flow.sample(put[-1])
+        if (properties := response.properties) is not None:
+            self._learn(properties.ordered, properties.exactly_once)
+        if response and (put := self._put(response)):
+            self._flow.sample(put[-1])
+            if self._lookout is not None:
+                self._lookout.hear()
 
     async def room(self) -> None:
         await self._inbox.room()
 
     def trouble(self, error: PubSubError | None) -> None:
         self._inbox.trouble(error or (self._lookout and self._lookout.found))
+
+    def _put(self, response: Response) -> list[Message]:
+        if self._rewinder is None and (plain := response.plain_messages()) is not None:
+            self._inbox.put(plain)
+            return plain
+        received = response.received_messages
+        if self._rewinder is not None:
+            received, disordered = self._rewinder.sort_out(received)
+            if disordered:
+                self._connection.runtime.spawn(self._connection.persist(self._release, disordered, 0))
+        return messages.deliver(
+            self._inbox, self._source, [(r.message, r.delivery_attempt, r.ack_id) for r in received]
+        )
 
     def _open_stream(self) -> PullStream:
         return PullStream(self._connection, self._source, self, self._lease, self._flow.limit)

@@ -2,9 +2,9 @@
 
 import zlib
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from grpc import StatusCode
+from msgspec import Struct
 
 from ...attributes import MAX_COUNT
 from ...errors import ConfigurationError, InvalidEventError, NotFoundError, PubSubError, UnavailableError
@@ -25,7 +25,7 @@ class Verbatim(str):
     """
 
 
-class Destination(NamedTuple):
+class Destination(Struct, frozen=True, gc=False):
     """What the messages of one request share."""
 
     topic: str

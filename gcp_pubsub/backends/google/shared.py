@@ -14,6 +14,7 @@ from .lookout import Lookout
 from .names import bounded
 from .protos import Proto
 from .resources import Resources
+from .responses import Response
 from .sources import Private
 from .stream import PullStream
 
@@ -87,7 +88,7 @@ class SharedPrefix:
 
     # The stream's Listener
 
-    async def receive(self, response: Proto) -> None:
+    async def receive(self, response: Response) -> None:
         assert self._stream is not None
         by_topic: defaultdict[str, list[tuple[Proto, int, None]]] = defaultdict(list)
         ack_ids = []

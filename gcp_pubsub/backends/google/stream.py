@@ -18,6 +18,7 @@ from . import protos, receipts, recent, status
 from .connection import Connection
 from .protos import Proto
 from .resources import deletion_of
+from .responses import Response
 from .sources import Source
 
 HEARTBEAT = 30.0
@@ -39,7 +40,7 @@ _Request = protos.STREAMING_PULL.request
 
 
 class Listener(Protocol):
-    async def receive(self, response: Proto) -> None: ...
+    async def receive(self, response: Response) -> None: ...
 
     async def room(self) -> None: ...
 
@@ -215,9 +216,9 @@ class PullStream:
     async def _read(self, call: Any) -> None:
         await call.wait_for_connection()
         self._timer = self._runtime.loop.call_later(self._connection.config.quirks.quiet_start, self._beat, True)
-        while (response := await call.read()) is not aio.EOF:
-            await self._receive(response)
-            del response  # or an idle stream would keep its last messages alive
+        while (raw := await call.read()) is not aio.EOF:
+            await self._receive(Response(raw))
+            del raw  # or an idle stream would keep its last messages alive
             if not self._winding_up:
                 await self._interruptibly(self._listener.room())
 
@@ -225,9 +226,9 @@ class PullStream:
         for chunk in receipts.chunks(ack_ids):
             self._requests.put_nowait(_Request(ack_ids=chunk))
 
-    async def _receive(self, response: Proto) -> None:
+    async def _receive(self, response: Response) -> None:
         self._heard, self._heard_at = True, time.time()
-        if not response.received_messages:
+        if not response:
             self._answers_pings = True
         self._accept()
         await self._listener.receive(response)
