@@ -14,7 +14,9 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
+
+from msgspec import Struct
 
 from .callback import SETTLED, Callback, Settle, Shape, finish, name_of
 from .errors import ConfigurationError
@@ -54,7 +56,7 @@ class Mailbox:
             function(*arguments)
 
 
-class _Job(NamedTuple):
+class _Job(Struct):
     call: Callable[[], object]
     context: contextvars.Context
     mailbox: Mailbox
@@ -133,7 +135,9 @@ class Pool:
             return False
         result, error = None, None
         try:
-            result = job.context.run(_guarded, job.call)
+            result = job.context.run(job.call)
+        except StopIteration as raised:
+            error = _carried(raised)
         except BaseException as raised:
             error = raised
         if jobs is not self._jobs:  # this is a child that the call has forked
@@ -155,11 +159,18 @@ def _forget_threads() -> None:
 os.register_at_fork(after_in_child=_forget_threads)
 
 
+def _carried(error: StopIteration) -> RuntimeError:
+    """No asyncio future can carry a StopIteration."""
+    failure = RuntimeError("The callback raised StopIteration.")
+    failure.__cause__ = error
+    return failure
+
+
 def _guarded(call: Callable[[], T]) -> T:
     try:
         return call()
-    except StopIteration as error:  # which no asyncio future can carry
-        raise RuntimeError("The callback raised StopIteration.") from error
+    except StopIteration as error:
+        raise _carried(error) from error
 
 
 def _conclude(job: _Job, result: object, error: BaseException | None) -> None:

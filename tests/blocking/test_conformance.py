@@ -8,30 +8,31 @@ from functools import partial
 
 import pytest
 
-from gcp_pubsub import EventEmitterPubSub, PubSub, SyncBus
+from gcp_pubsub import PubSub, RedisStreamsPubSub, SyncBus
 from gcp_pubsub.callback import Shape, finish
 from gcp_pubsub.testing import PubSubContract
 from gcp_pubsub.threads import InThread, run_in_thread
-from tests.blocking.conftest import cached
 from tests.support.backends import CAPABILITIES
 
 MEANINGLESS = {
     "test_a_callback_is_cancelled_at_the_timeout": "Python cannot stop a thread",
+    "test_a_callback_is_cancelled_and_nacked_at_its_timeout": "Python cannot stop a thread",
+    "test_a_cancelled_subscribe_leaves_nothing_subscribed": "Python cannot stop a thread",
+    "test_publishes_that_overlap_keep_the_order_of_their_calls": "calls on different threads have no order",
 }
 
 
 class Blocking:
     """One of the suite's callbacks as a blocking function, which waits while the test's loop runs it."""
 
-    def __init__(self, callback, calls):
-        self.__wrapped__, self._calls, self._loop = callback, calls, asyncio.get_running_loop()
+    def __init__(self, callback):
+        self.__wrapped__, self._loop = callback, asyncio.get_running_loop()
 
     def __eq__(self, other):
         return isinstance(other, Blocking) and self.__wrapped__ == other.__wrapped__
 
     def __call__(self, *arguments, **keywords):
         async def call():
-            self._calls.add(asyncio.current_task())
             await finish(self.__wrapped__(*arguments, **keywords))
 
         asyncio.run_coroutine_threadsafe(call(), self._loop).result()
@@ -40,7 +41,6 @@ class Blocking:
 class Through(PubSub):
     def __init__(self, make_bus):
         self.sync = SyncBus(make_bus)
-        self.calls = set()
 
     def __getattribute__(self, name):
         sync = object.__getattribute__(self, "sync")
@@ -60,7 +60,7 @@ class Through(PubSub):
         if isinstance(callback, InThread) or not callable(callback):
             return callback
         Shape.of(callback)
-        return Blocking(callback, self.calls)
+        return Blocking(callback)
 
     async def publish(self, *arguments, **keywords):
         return await self._call(self.sync.publish, *arguments, **keywords)
@@ -112,9 +112,8 @@ def _only_what_has_a_meaning(request):
 
 
 class TestThroughASyncBus(PubSubContract):
-    capabilities = CAPABILITIES["memory"]
-    patience = 5
+    capabilities = CAPABILITIES["redis"]  # the quickest backend that has them all
 
     @pytest.fixture
-    def make_bus(self):
-        return partial(Through, lambda: cached(EventEmitterPubSub()))
+    def make_bus(self, redis_url):
+        return partial(Through, partial(RedisStreamsPubSub, redis_url))

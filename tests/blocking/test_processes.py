@@ -84,6 +84,7 @@ def work(event):
     print("finished", bus.publish("results", event).data)
 
 bus.subscribe("jobs", work, group="workers")
+bus.init("results")
 threading.Timer(0.1, bus.publish_many, ["jobs", [EVENT | {"data": n} for n in range(3)]]).start()
 bus.serve()
 print(signal.getsignal(signal.SIGTERM) is signal.SIG_DFL)
