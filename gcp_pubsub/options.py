@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, Literal, TypedDict
 
 from .errors import ConfigurationError
@@ -17,7 +17,7 @@ MAX_NAME = 64 * 2**10
 def check_name(kind: str, name: object, *, optional: bool = False) -> None:
     check_type(kind, name, str, optional=optional)
     if isinstance(name, str) and (len(name) > MAX_NAME or len(name.encode(errors="surrogatepass")) > MAX_NAME):
-        raise ConfigurationError(f"The {kind} {name[:40]!r}… is too long: a name has at most {MAX_NAME:,} bytes.")
+        raise ConfigurationError(f"The name {name[:40]!r}… is too long: a {kind} has at most {MAX_NAME:,} bytes.")
 
 
 def check_count(name: str, value: object, *, least: int = 1, optional: bool = False) -> None:
@@ -123,42 +123,3 @@ class SubscribeOptions(ReplayOptions, total=False):
 
     group: str | None
     on_dead_letter: Callable[[DeadLetter], object] | None
-
-
-@dataclass(frozen=True, slots=True)
-class Settings:
-    """A subscription's options, checked and with their defaults filled in."""
-
-    group: str | None
-    concurrency: int
-    retry: RetryPolicy
-    start_from: Literal["earliest", "latest"]
-    ordered: bool = True
-    timeout: float | None = None
-    settle_timeout: float | None = 60.0
-    batch: BatchOptions | None = None
-    offset: int | None = None
-    """Where a replay began. It is no keyword of `subscribe`, but subscribing again from elsewhere is other options."""
-
-    def __post_init__(self) -> None:
-        check_type("group", self.group, str, optional=True)
-        check_count("concurrency", self.concurrency)
-        check_type("retry", self.retry, RetryPolicy)
-        check_choice("start_from", self.start_from, "earliest", "latest")
-        check_type("ordered", self.ordered, bool)
-        check_seconds("timeout", self.timeout, optional=True)
-        check_seconds("settle_timeout", self.settle_timeout, optional=True)
-        check_type("batch", self.batch, BatchOptions, optional=True)
-
-    @classmethod
-    def of(cls, options: Mapping[str, Any], offset: int | None = None) -> "Settings":
-        known = [field.name for field in fields(cls) if field.name != "offset"]
-        if unknown := sorted(set(options) - set(known)):
-            raise ConfigurationError(f"Unknown subscribe option {unknown[0]!r}. The options are {', '.join(known)}.")
-        defaults = _OBSERVER if options.get("group") is None else _WORKER
-        unset = {name: value for name, value in defaults.items() if options.get(name) is None}
-        return cls(**{**options, **unset}, offset=offset)
-
-
-_WORKER: dict[str, Any] = {"concurrency": 64, "retry": RetryPolicy(), "start_from": "earliest"}
-_OBSERVER: dict[str, Any] = {"group": None, "concurrency": 1, "retry": RetryPolicy(3), "start_from": "latest"}
