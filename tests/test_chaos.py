@@ -1,11 +1,22 @@
-"""A small version of the chaos benchmark."""
+"""Small versions of the chaos and timers benchmarks."""
 
-from benchmarks.chaos import journal
+import pytest
+
+from benchmarks import timers
+from benchmarks.chaos.journal import Tally
 from benchmarks.chaos.run import Plan, run
+from tests.support import tools
 
 
-async def test_nothing_is_lost_or_reordered_under_kills_drops_and_refusals():
-    outcome = await run(Plan(3000))
+@pytest.fixture(params=["double", "redis"])
+def broker(request):
+    if request.param == "redis":
+        tools.require(tools.redis_server)
+    return request.param
+
+
+async def test_nothing_is_lost_or_reordered_under_kills_drops_and_refusals(broker):
+    outcome = await run(Plan(3000, broker))
     assert outcome.problems == []
     assert min(outcome.kills, outcome.terminations, outcome.faults) > 0
 
@@ -16,6 +27,20 @@ async def test_sigterm_alone_causes_no_duplicate():
     assert (outcome.duplicated, outcome.terminations > 0) == (0, True)
 
 
+async def test_no_timer_is_lost_or_early_when_a_worker_is_killed():
+    tools.require(tools.redis_server)
+    outcome = await timers.fire("redis", 200, 1, kill_every=1.5)
+    assert (outcome.problems, outcome.kills, len(outcome.lateness)) == ([], 1, 200)
+
+
+async def test_a_near_timer_fires_beside_far_ones(broker):
+    outcome = await timers.wait(broker, 200, 0.2)
+    assert (outcome.problems, len(outcome.lateness)) == ([], 1)
+
+
 def test_the_tally_sees_each_kind_of_fault():
-    steps = [(0, 0), (0, 2), (0, 1), (1, 0), (1, 0)]
-    assert journal.tally(steps) == journal.Tally(completed=4, duplicated=1, out_of_order=1)
+    tally = Tally()
+    tally.add((run, step, False, 0) for run, step in [(0, 0), (0, 2), (0, 1), (1, 0), (1, 0)])
+    tally.add([(2, 1, True, 0.5), (2, 0, True, -0.5)])
+    assert (tally.completed, tally.duplicated, tally.lateness) == (6, 1, [0.5, -0.5])
+    assert tally.problems(8) == ["2 events were lost", "1 events were out of order", "1 events were early"]

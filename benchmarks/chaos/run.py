@@ -1,168 +1,178 @@
-"""One chaos run: the double and the publisher in this process, the workers in theirs."""
+"""One chaos run: the broker's faults and the publisher in this process, the workers in theirs."""
 
 import asyncio
 import contextlib
 import itertools
+import json
 import random
 import signal
-import sys
-import tempfile
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from typing import Any
 
-import psutil
+from gcp_pubsub import Bus, connect
 
-from gcp_pubsub import GoogleCloudPubSub
-from tests.double import Service
+from .brokers import BROKERS, Broker
+from .crew import Crew, hire
+from .worker import GROUP, TOPICS
 
-from . import journal
-
-PROJECT, TOPIC, GROUP = "chaos-run", "steps", "workers"
 WORKERS = 4
+"""The first is never signalled, so that a leak has the whole run in which to show. The second blocks."""
 LIVE_RUNS = 100
 STEPS, BURST = 50, 10
 MAX_BACKLOG = 10_000
 PADDING = "x" * 300
-STALL = 120.0
-"""After this many seconds without an ack the run gives up, and what is left counts as lost."""
+KINDS = ("event", "json", "event", "bytes", "event", "cloudevents", "delayed", *["event"] * 13)
+"""What successive runs are made of. A delayed run's events each wait up to `LONGEST_DELAY` seconds."""
+LONGEST_DELAY = 2.0
 
 
 @dataclass(frozen=True)
 class Plan:
     events: int
+    broker: str = "double"
     seed: int = 1
     sigterm_alone: bool = False
+    """Plain events and no other fault, so that any duplicate is a defect."""
     signal_every: float = 0.3
     least_signals: int = 2
     """Publishing is paced so that at least this many signals meet events in flight."""
 
+    @property
+    def stuck(self) -> int:
+        """The length of a run whose first step hangs until every other run is done."""
+        return 0 if self.sigterm_alone else min(5000, self.events // 20)
 
-@dataclass
+
+@dataclass(frozen=True)
 class Outcome:
-    kills: int = 0
-    terminations: int = 0
-    faults: int = 0
-    """Dropped streams, refused and delayed calls, and lost acks."""
-    lost: int = 0
-    duplicated: int = 0
-    out_of_order: int = 0
-    peak_rss: int = 0
-    """Of any one worker. One of them is never signalled, so that a leak has the whole run in which to show."""
-    seconds: float = 0.0
-    problems: list[str] = field(default_factory=list)
+    kills: int
+    terminations: int
+    faults: int
+    lost: int
+    out_of_order: int
+    early: int
+    duplicated: int
+    peak_rss: int
+    seconds: float
+    problems: list[str]
 
 
 class _Run:
-    def __init__(self, plan: Plan, service: Service, path: Path) -> None:
-        self.outcome = Outcome()
-        self.workers: list[asyncio.subprocess.Process] = []
+    def __init__(self, plan: Plan, broker: Broker, crew: Crew, bus: Bus) -> None:
         self._plan = plan
-        self._service = service
-        url, failure_rate = f"gcp://{PROJECT}?emulator_host={service.host}", "0" if plan.sigterm_alone else "0.002"
-        self._command = ["-m", "benchmarks.chaos.worker", url, TOPIC, GROUP, str(path), failure_rate]
+        self._broker = broker
+        self._crew = crew
+        self._bus = bus
+        self._dice = random.Random(plan.seed)
+        self._flowing = plan.events - plan.stuck
+        self._published = 0
+        self._upsets = [] if plan.sigterm_alone else list(broker.upsets)
+        self._upsets_done = 0
+        self._all_published = asyncio.Event()
 
-    async def start_worker(self) -> None:
-        worker = await asyncio.create_subprocess_exec(
-            sys.executable, *self._command, stdout=asyncio.subprocess.PIPE, cwd=Path(__file__).parents[2]
-        )
-        self.workers.append(worker)
-        assert worker.stdout is not None
-        if not await worker.stdout.readline():
-            raise RuntimeError("A worker could not start.")
+    async def play(self) -> None:
+        crew = self._crew
+        async with asyncio.TaskGroup() as group:
+            publishing, harming = group.create_task(self._publish()), group.create_task(self._harm())
+            if await crew.watch(lambda: crew.tally.completed >= self._flowing):
+                crew.unstick()
+                await crew.watch(lambda: crew.tally.completed >= self._plan.events and publishing.done())
+            publishing.cancel()
+            self._all_published.set()
+            await harming
 
-    async def stop_worker(self, worker: asyncio.subprocess.Process, how: signal.Signals) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            worker.send_signal(how)
-        await worker.communicate()
-        self.workers.remove(worker)
-        if worker.returncode != (0 if how is signal.SIGTERM else -how):
-            self.outcome.problems.append(f"a worker exited with {worker.returncode} on {how.name}")
+    async def _publish(self) -> None:
+        runs = range(-(-self._flowing // STEPS))
+        if self._plan.stuck:
+            steps = [_step(len(runs), step) for step in range(self._plan.stuck)]
+            steps[0]["data"]["hangs"] = True
+            await self._bus.publish_many(TOPICS["event"], steps)
+        remaining = iter(runs)
+        await asyncio.gather(*(self._publish_runs(remaining) for _ in range(LIVE_RUNS)))
+        self._all_published.set()
 
-    async def publish(self, bus: GoogleCloudPubSub) -> None:
-        async def publish_runs(runs: Iterator[int]) -> None:
-            for run in runs:
-                steps = range(min(STEPS, self._plan.events - run * STEPS))
-                for first in steps[::BURST]:
-                    while self._ahead(first / STEPS if run >= last_wave else 0):
-                        await asyncio.sleep(0.05)
-                    burst = [{"step": step, "padding": PADDING} for step in steps[first : first + BURST]]
-                    events = [{"type": "step", "run_id": str(run), "data": data} for data in burst]
-                    await asyncio.gather(*(bus.publish(TOPIC, event) for event in events))
+    async def _publish_runs(self, runs: Iterator[int]) -> None:
+        for run in runs:
+            kind = "event" if self._plan.sigterm_alone else KINDS[run % len(KINDS)]
+            steps = range(min(STEPS, self._flowing - run * STEPS))
+            for first in steps[::BURST]:
+                burst = steps[first : first + BURST]
+                while self._ahead():
+                    await asyncio.sleep(0.05)
+                self._published += len(burst)
+                await asyncio.gather(*(self._publish_step(kind, _step(run, step)) for step in burst))
 
-        count = -(-self._plan.events // STEPS)
-        last_wave = count - LIVE_RUNS
-        runs = iter(range(count))
-        await asyncio.gather(*(publish_runs(runs) for _ in range(LIVE_RUNS)))
+    async def _publish_step(self, kind: str, event: dict[str, Any]) -> None:
+        data = event["data"]
+        if kind == "delayed":
+            at = datetime.now(UTC) + timedelta(seconds=self._dice.uniform(0, LONGEST_DELAY))
+            data["due"] = at.timestamp()
+            await self._bus.publish(TOPICS["event"], event, at=at)
+            return
+        if kind == "bytes":
+            event["data"] = json.dumps(data).encode()
+        elif kind == "cloudevents":
+            event["source"] = "/chaos"
+        await self._bus.publish(TOPICS[kind], event, format=kind)
 
-    async def send_signals(self, finished: asyncio.Event) -> None:
-        dice = random.Random(self._plan.seed)
+    async def _harm(self) -> None:
         kinds = [signal.SIGTERM] if self._plan.sigterm_alone else [signal.SIGKILL, signal.SIGTERM]
         for how in itertools.cycle(kinds):
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(finished.wait(), self._plan.signal_every)
+                await asyncio.wait_for(self._all_published.wait(), self._plan.signal_every)
                 return
-            if how is signal.SIGKILL:
-                self.outcome.kills += 1
-            else:
-                self.outcome.terminations += 1
-            await asyncio.sleep(0.15)  # for the burst that this signal lets out
-            await self.stop_worker(dice.choice(self.workers[1:]), how)
-            await self.start_worker()
+            await self._crew.replace(self._dice.randrange(1, WORKERS), how)
+            if self._upsets_owed(0):  # never beside a worker's start, which a broker that is down would fail
+                await self._upsets[self._upsets_done]()
+                self._upsets_done += 1
 
-    async def watch(self, published: asyncio.Event) -> None:
-        """Sample memory until the backlog is gone."""
-        acked, moved_at = 0, time.monotonic()
-        while not (published.is_set() and self._service.stats().backlog == 0):
-            for worker in self.workers:
-                with contextlib.suppress(psutil.Error):
-                    self.outcome.peak_rss = max(self.outcome.peak_rss, psutil.Process(worker.pid).memory_info().rss)
-            if (now_acked := self._service.stats().acked) != acked:
-                acked, moved_at = now_acked, time.monotonic()
-            elif time.monotonic() - moved_at > STALL:
-                self.outcome.problems.append(f"nothing was acked for {STALL:g} s")
-                return
-            await asyncio.sleep(0.1)
+    def _upsets_owed(self, slack: float) -> bool:
+        due = int(self._published / self._flowing * (len(self._upsets) + 1) - slack)
+        return self._upsets_done < min(due, len(self._upsets))
 
-    def _ahead(self, share_done: float) -> bool:
-        """Whether publishing should wait, for the workers or for the signals that this share of it is owed."""
-        signals = self.outcome.kills + self.outcome.terminations
-        return self._service.stats().backlog > MAX_BACKLOG or signals < share_done * self._plan.least_signals
+    def _ahead(self) -> bool:
+        """Whether publishing should wait, for the workers or for the faults that this share of it is owed."""
+        signals_due = self._published / self._flowing * self._plan.least_signals - 0.5
+        backlog = self._published - self._crew.tally.completed
+        return backlog > MAX_BACKLOG or sum(self._crew.signals.values()) < signals_due or self._upsets_owed(0.5)
+
+
+def _step(run: int, step: int) -> dict[str, Any]:
+    return {"type": "step", "run_id": str(run), "data": {"run": run, "step": step, "padding": PADDING}}
 
 
 async def run(plan: Plan) -> Outcome:
-    with (
-        Service(seed=plan.seed, record=False, dead_letter_grants=True) as service,
-        tempfile.TemporaryDirectory() as tmp,
+    mixed = not plan.sigterm_alone
+    formats = tuple(TOPICS) if mixed else ("event",)
+    async with (
+        BROKERS[plan.broker](plan.seed) as broker,
+        hire(broker.url, formats=formats, longest_step=0.01, failure_rate=0.002 * mixed) as crew,
+        connect(broker.url) as bus,
     ):
-        path = Path(tmp, "journal")
-        path.touch()
-        chaos = _Run(plan, service, path)
-        outcome, published = chaos.outcome, asyncio.Event()
-        try:
-            async with GoogleCloudPubSub(PROJECT, emulator_host=service.host, key_buckets=0) as bus:
-                await bus.init(TOPIC, GROUP)
-                await asyncio.gather(*(chaos.start_worker() for _ in range(WORKERS)))
-                faults = None if plan.sigterm_alone else service.faults.chaos(plan.seed)
-                started = time.monotonic()
-                async with asyncio.TaskGroup() as group:
-                    publishing = group.create_task(chaos.publish(bus))
-                    publishing.add_done_callback(lambda _: published.set())
-                    group.create_task(chaos.send_signals(published))
-                    await chaos.watch(published)
-                    publishing.cancel()
-                outcome.seconds = time.monotonic() - started
-                outcome.faults = faults.hits if faults else 0
-        finally:
-            await asyncio.gather(*(chaos.stop_worker(worker, signal.SIGKILL) for worker in list(chaos.workers)))
-        completed, outcome.duplicated, outcome.out_of_order = journal.tally(journal.read(path))
-        outcome.lost = plan.events - completed
-        outcome.problems += [f"a rule of the service was broken: {violation}" for violation in service.violations[:3]]
-    failures = {
-        "lost": outcome.lost,
-        "out of order": outcome.out_of_order,
-        "duplicated by SIGTERM alone": outcome.duplicated if plan.sigterm_alone else 0,
-    }
-    outcome.problems += [f"{count:,} events were {what}" for what, count in failures.items() if count]
-    return outcome
+        for format in formats:
+            await bus.init(TOPICS[format], GROUP)
+        await asyncio.gather(*(crew.start(seat, blocking=seat == 1) for seat in range(WORKERS)))
+        if mixed:
+            broker.misbehave()
+        began = time.monotonic()
+        await _Run(plan, broker, crew, bus).play()
+        seconds = time.monotonic() - began
+    tally = crew.tally
+    problems = crew.problems + broker.problems() + tally.problems(plan.events)
+    if plan.sigterm_alone and tally.duplicated:
+        problems.append(f"{tally.duplicated:,} events were duplicated by SIGTERM alone")
+    return Outcome(
+        kills=crew.signals[signal.SIGKILL],
+        terminations=crew.signals[signal.SIGTERM],
+        faults=broker.faults,
+        lost=plan.events - tally.completed,
+        out_of_order=tally.out_of_order,
+        early=tally.early,
+        duplicated=tally.duplicated,
+        peak_rss=crew.peak_rss,
+        seconds=seconds,
+        problems=problems,
+    )

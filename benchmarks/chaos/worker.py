@@ -1,34 +1,103 @@
-"""One worker process: `python -m benchmarks.chaos.worker URL TOPIC GROUP JOURNAL FAILURE_RATE`."""
+"""One worker process: `python -m benchmarks.chaos.worker ORDERS`, with `Orders` as JSON."""
 
 import asyncio
+import json
 import random
 import sys
+import threading
+import time
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from gcp_pubsub import Event, PubSubError, RetryPolicy, connect
+import gcp_pubsub
+from gcp_pubsub import Event, PubSubError, RetryPolicy
 
 from .journal import Writer
 
-LEASE = 10
+GROUP = "workers"
+TOPICS = {"event": "steps", "json": "json-steps", "bytes": "bytes-steps", "cloudevents": "cloud-steps"}
+"""By format."""
+JOURNAL, UNSTICK = "journal", "unstick"
+"""Files in the run's folder. The stuck run goes on once the second exists."""
+
+
+@dataclass(frozen=True)
+class Orders:
+    url: str
+    folder: str
+    formats: tuple[str, ...] = ("event",)
+    longest_step: float = 0.0
+    failure_rate: float = 0.0
+    blocking: bool = False
+
+
+class Steps:
+    """The callback, in its two kinds."""
+
+    def __init__(self, orders: Orders) -> None:
+        self._orders = orders
+        self._journal = Writer(Path(orders.folder, JOURNAL))
+        self._unstick = Path(orders.folder, UNSTICK)
+
+    async def awaiting(self, event: Event) -> None:
+        began, data = time.time(), _data(event)
+        while self._stuck(data):
+            await asyncio.sleep(0.1)
+        await asyncio.sleep(random.uniform(0, self._orders.longest_step))
+        self._finish(data, began)
+
+    def blocking(self, event: Event) -> None:
+        began, data = time.time(), _data(event)
+        while self._stuck(data):
+            time.sleep(0.1)
+        time.sleep(random.uniform(0, self._orders.longest_step))
+        self._finish(data, began)
+
+    def _stuck(self, data: dict[str, Any]) -> bool:
+        return "hangs" in data and not self._unstick.exists()
+
+    def _finish(self, data: dict[str, Any], began: float) -> None:
+        if random.random() < self._orders.failure_rate:
+            raise RuntimeError("a step fails now and then")
+        self._journal.note(data["run"], data["step"], began - data["due"] if "due" in data else None)
+
+
+def _data(event: Event) -> Any:
+    return json.loads(event.data) if isinstance(event.data, bytes) else event.data
 
 
 def expected(error: PubSubError) -> None:
     """The faults are of our own making. What they cost shows in the journal."""
 
 
-async def work(url: str, topic: str, group: str, journal: Writer, failure_rate: float) -> None:
-    async def step(event: Event) -> None:
-        await asyncio.sleep(random.uniform(0, 0.01))
-        if random.random() < failure_rate:
-            raise RuntimeError("a step fails now and then")
-        journal.note(int(event.run_id), event.data["step"])
+BUS_OPTIONS: dict[str, Any] = {"on_error": expected, "close_timeout": 1}
+GROUP_OPTIONS: dict[str, Any] = {"group": GROUP, "retry": RetryPolicy(max_attempts=None, max_delay=0.5)}
 
-    bus = connect(url, ack_deadline=LEASE, on_error=expected)
-    await bus.subscribe(topic, step, group=group, retry=RetryPolicy(max_attempts=None, max_delay=0.5))
-    asyncio.get_running_loop().call_soon(lambda: print("ready", flush=True))  # by then, serve has taken the signals
+
+def say_ready() -> None:
+    print("ready", flush=True)
+
+
+async def work(orders: Orders) -> None:
+    bus, steps = gcp_pubsub.connect(orders.url, **BUS_OPTIONS), Steps(orders)
+    for format in orders.formats:
+        await bus.subscribe(TOPICS[format], steps.awaiting, format=format, **GROUP_OPTIONS)
+    asyncio.get_running_loop().call_soon(say_ready)  # by then, serve has taken the signals
     await bus.serve()
 
 
+def work_blocking(orders: Orders) -> None:
+    bus, steps = gcp_pubsub.connect_sync(orders.url, **BUS_OPTIONS), Steps(orders)
+    for format in orders.formats:
+        bus.subscribe(TOPICS[format], steps.blocking, format=format, concurrency=16, **GROUP_OPTIONS)
+    threading.Timer(0.1, say_ready).start()
+    bus.serve()
+
+
 if __name__ == "__main__":
-    url, topic, group, path, rate = sys.argv[1:]
-    asyncio.run(work(url, topic, group, Writer(Path(path)), float(rate)))
+    given = Orders(**json.loads(sys.argv[1]))
+    if given.blocking:
+        work_blocking(given)
+    else:
+        asyncio.run(work(given))

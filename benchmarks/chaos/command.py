@@ -1,0 +1,55 @@
+"""Four workers under faults, on the strict double and on Redis. Fails if an event is lost, early or out of order."""
+
+import argparse
+import asyncio
+from dataclasses import replace
+
+from .run import Plan, run
+
+MEMORY_TOLERANCE = 1.2
+
+PLANS = {
+    "tenth": ("Stand-in, all faults", Plan(100_000, signal_every=2)),
+    "million": ("Stand-in, all faults", Plan(1_000_000, signal_every=2)),
+    "redis": ("Redis, all faults", Plan(100_000, "redis", signal_every=1)),
+    "sigterm": ("Stand-in, SIGTERM alone", Plan(100_000, sigterm_alone=True)),
+}
+COLUMNS = "Run", "Events", "kill -9", "SIGTERM", "Broker faults", "Lost", "Out of order", "Early", "Duplicated"
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks chaos", description=__doc__)
+    parser.add_argument("--runs", nargs="+", choices=PLANS, default=list(PLANS))
+    parser.add_argument("--scale", type=float, default=1.0, help="multiplies each run's number of events")
+    parser.add_argument("--seed", type=int, default=1)
+    options = parser.parse_args(argv)
+    if options.scale < 0.01:
+        parser.error("--scale must be at least 0.01")
+    print_row(*COLUMNS, "Peak memory", "Time")
+    print_row("---", *["---:"] * (len(COLUMNS) + 1))
+    problems, peaks = [], {}
+    for name in options.runs:
+        title, plan = PLANS[name]
+        plan = replace(plan, events=round(plan.events * options.scale), seed=options.seed)
+        o = asyncio.run(run(plan))
+        counts = (plan.events, o.kills, o.terminations, o.faults, o.lost, o.out_of_order, o.early, o.duplicated)
+        print_row(title, *(f"{count:,}" for count in counts), mebibytes(o.peak_rss), f"{o.seconds:.0f} s")
+        problems += [f"{name}: {problem}" for problem in o.problems]
+        peaks[name] = o.peak_rss
+    if peaks.keys() >= {"tenth", "million"} and peaks["million"] > MEMORY_TOLERANCE * peaks["tenth"]:
+        problems.append("ten times the events took over 20% more memory")
+    return conclude(problems)
+
+
+def print_row(*cells: str) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def mebibytes(size: int) -> str:
+    return f"{size / 2**20:.0f} MiB"
+
+
+def conclude(problems: list[str]) -> int:
+    for problem in problems:
+        print(f"FAILED: {problem}")
+    return 1 if problems else 0

@@ -1,0 +1,136 @@
+"""Delayed publishes on the strict double and on Redis: whether they fire, when, and what waiting ones cost."""
+
+import argparse
+import asyncio
+import itertools
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from gcp_pubsub import Bus, connect
+
+from .chaos.brokers import BROKERS
+from .chaos.command import MEMORY_TOLERANCE, conclude, mebibytes, print_row
+from .chaos.crew import Crew, hire
+from .chaos.worker import GROUP, TOPICS
+
+TOPIC = TOPICS["event"]
+WORKERS = 2
+IN_FLIGHT = 1000
+PUBLISH_RATE = 4000
+"""Timers a second. The first is due when all should have been published at this rate."""
+MONTH = 30 * 86_400 - 60
+ON_TIME = 1.0
+TITLES = {"double": "Stand-in", "redis": "Redis"}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    kills: int
+    lost: int
+    early: int
+    duplicated: int
+    lateness: list[float]
+    """In seconds, sorted."""
+    peak_rss: int
+    problems: list[str]
+
+    def late_by(self, share: float) -> float:
+        return self.lateness[int(share * (len(self.lateness) - 1))] if self.lateness else float("nan")
+
+
+async def fire(broker_name: str, count: int, seconds: float, *, kill_every: float | None = None) -> Outcome:
+    """Have that many timers fall due evenly over that many seconds."""
+    async with BROKERS[broker_name](1) as broker, hire(broker.url) as crew, connect(broker.url) as bus:
+        await bus.init(TOPIC, GROUP)
+        await asyncio.gather(*map(crew.start, range(WORKERS)))
+        first = time.time() + 1 + count / PUBLISH_RATE
+        async with asyncio.TaskGroup() as group:
+            group.create_task(_publish(bus, range(count), lambda number: first + seconds * number / count))
+            if kill_every is not None:
+                group.create_task(_kill(crew, kill_every, until=first + seconds))
+            await crew.watch(lambda: crew.tally.completed >= count)
+    return _outcome(crew, count, broker.problems())
+
+
+async def wait(broker_name: str, count: int, seconds: float) -> Outcome:
+    """Start a worker beside that many timers that are due in a month. One more is due after that many seconds."""
+    async with BROKERS[broker_name](1) as broker, hire(broker.url) as crew, connect(broker.url) as bus:
+        await bus.init(TOPIC, GROUP)
+        await _publish(bus, range(1, count + 1), lambda _: time.time() + MONTH)
+        await crew.start(0)
+        await _publish(bus, range(1), lambda _: time.time() + seconds)
+        await crew.watch(lambda: crew.tally.completed > 0 and broker.has_shown(count))
+    return _outcome(crew, 1, broker.problems())
+
+
+async def _publish(bus: Bus, numbers: range, due: Callable[[int], float]) -> None:
+    async def publisher() -> None:
+        for number in remaining:
+            at = datetime.fromtimestamp(due(number), UTC)
+            data = {"run": number, "step": 0, "due": at.timestamp()}
+            await bus.publish(TOPIC, {"type": "wake", "run_id": str(number), "data": data}, at=at)
+
+    remaining = iter(numbers)
+    await asyncio.gather(*(publisher() for _ in range(IN_FLIGHT)))
+
+
+async def _kill(crew: Crew, every: float, *, until: float) -> None:
+    for seat in itertools.cycle(range(WORKERS)):
+        await asyncio.sleep(every)
+        await crew.replace(seat, signal.SIGKILL)
+        if time.time() + every > until:
+            return
+
+
+def _outcome(crew: Crew, expected: int, problems: list[str]) -> Outcome:
+    tally = crew.tally
+    return Outcome(
+        kills=crew.signals[signal.SIGKILL],
+        lost=expected - tally.completed,
+        early=tally.early,
+        duplicated=tally.duplicated,
+        lateness=sorted(tally.lateness),
+        peak_rss=crew.peak_rss,
+        problems=crew.problems + problems + tally.problems(expected),
+    )
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks timers", description=__doc__)
+    parser.add_argument("--brokers", nargs="+", choices=BROKERS, default=list(BROKERS))
+    parser.add_argument("--runs", nargs="+", choices=("kills", "calm", "memory"), default=("kills", "calm", "memory"))
+    parser.add_argument("--timers", type=int, default=100_000)
+    parser.add_argument("--seconds", type=float, default=120, help="over which they fall due; default 120")
+    options = parser.parse_args(argv)
+    if options.timers < 10 or options.seconds <= 0:
+        parser.error("--timers must be at least 10, and --seconds above 0")
+    columns = "Timers", "kill -9", "Lost", "Early", "Duplicated", "Median late", "99% late", "Latest", "Peak memory"
+    print_row("Run", *columns)
+    print_row("---", *["---:"] * len(columns))
+    problems: list[str] = []
+
+    def show(title: str, count: int, o: Outcome) -> Outcome:
+        counts = (f"{number:,}" for number in (count, o.kills, o.lost, o.early, o.duplicated))
+        print_row(title, *counts, *(f"{o.late_by(share):.2f} s" for share in (0.5, 0.99, 1)), mebibytes(o.peak_rss))
+        problems.extend(f"{title}: {problem}" for problem in o.problems)
+        return o
+
+    count, seconds = options.timers, options.seconds
+    for broker in options.brokers:
+        title = TITLES[broker]
+        if "kills" in options.runs:
+            show(f"{title}, with kills", count, asyncio.run(fire(broker, count, seconds, kill_every=5)))
+        if "calm" in options.runs:
+            calm = show(f"{title}, without", count, asyncio.run(fire(broker, count, seconds)))
+            if not calm.late_by(0.99) <= ON_TIME:
+                problems.append(f"{title}: over 1% fired more than {ON_TIME:g} s late")
+        if "memory" in options.runs:
+            few, many = (
+                show(f"{title}, due in a month", n, asyncio.run(wait(broker, n, 5))) for n in (count // 10, count)
+            )
+            if many.peak_rss > MEMORY_TOLERANCE * few.peak_rss:
+                problems.append(f"{title}: ten times the timers took over 20% more memory")
+    return conclude(problems)
