@@ -1,5 +1,6 @@
 """JSON, with the limits that every backend shares. As in JavaScript, NaN and the infinities travel as null."""
 
+import codecs
 import gc
 import re
 from collections.abc import Mapping, Sequence
@@ -87,7 +88,7 @@ def decode(payload: bytes | str) -> Any:
     except msgspec.DecodeError as error:
         problem = f"The message is not JSON: {error}."
     text = payload.encode() if isinstance(payload, str) else payload
-    if (mended := mend(text)) != text:
+    if (mended := mend(text.removeprefix(codecs.BOM_UTF8))) != text:
         return decode(mended)
     raise InvalidEventError(problem)
 

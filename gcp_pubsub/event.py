@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
+from contextvars import ContextVar
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Annotated, Any, Generic
 
@@ -30,6 +31,17 @@ TRACE_KEY = "traceContext"
 _PLAIN_KEYS = frozenset({"type", "run_id", "runId", "data"})
 _OWN_KEYS = _PLAIN_KEYS | {"id", "created_at", "createdAt", "index", "delivery_attempt", "deliveryAttempt"}
 
+arriving: ContextVar[tuple[str, datetime] | None] = ContextVar("gcp_pubsub.arriving", default=None)
+"""The id and time of the message that a user's `Format` is decoding, which are then an `Event`'s defaults."""
+
+
+def _default_id() -> str:
+    return known[0] if (known := arriving.get()) else new_id()
+
+
+def _default_time() -> datetime:
+    return known[1] if (known := arriving.get()) else datetime.now(UTC)
+
 
 class Event(msgspec.Struct, Generic[Data], frozen=True):
     """One event. `id` and `created_at` are the same for the publisher, every delivery and the history.
@@ -40,8 +52,8 @@ class Event(msgspec.Struct, Generic[Data], frozen=True):
     type: str
     data: Data
     run_id: str
-    id: str = msgspec.field(default_factory=new_id)
-    created_at: datetime = msgspec.field(default_factory=lambda: datetime.now(UTC))
+    id: str = msgspec.field(default_factory=_default_id)
+    created_at: datetime = msgspec.field(default_factory=_default_time)
     index: int | None = None
     delivery_attempt: int = 1
     extra: Mapping[str, Any] = {}

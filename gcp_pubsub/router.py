@@ -64,10 +64,9 @@ class Router:
         return middleware
 
     def __call__(self, event: Event) -> Any:
-        """Handle an event. The result is to be awaited if its handler or any middleware is async."""
-        if not self._layers:
-            return self._dispatch(event)
-        return self._enter(0, _off_loop(), event)
+        """Handle an event. On an event loop the result can always be awaited; off it, only if something is async."""
+        result = self._enter(0, _off_loop(), event) if self._layers else self._dispatch(event)
+        return result if inspect.isawaitable(result) or _off_loop() else SETTLED
 
     def _dispatch(self, event: Event) -> Any:
         key = event.type if self._key is None else self._key(event)

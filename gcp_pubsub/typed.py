@@ -61,11 +61,13 @@ def _annotation(callback: Callable[..., object]) -> Any:
     written = next((first.annotation for first in firsts if first and first.annotation is not first.empty), None)
     if written is None or isinstance(written, type):
         return written
+    names: dict[str, Any] = {"Event": Event}
     try:
+        names |= _namespace(callback)
         holder = SimpleNamespace(__annotations__={"event": written})
-        return get_type_hints(holder, {}, _namespace(callback), include_extras=True)["event"]
+        return get_type_hints(holder, {}, names, include_extras=True)["event"]
     except Exception as error:
-        if not re.search(r"\bEvent\[", str(written)):
+        if not any(names.get(name) is Event for name in re.findall(r"(\w+)\[", str(written))):
             return None
         raise ConfigurationError(
             f"The annotation {written} of the callback {name_of(callback)} cannot be evaluated: {error}. "
@@ -80,7 +82,7 @@ def _namespace(callback: Any) -> dict[str, Any]:
         return _namespace(callback.func)
     owner = getattr(callback, "__self__", callback)
     function = inspect.unwrap(callback if inspect.isroutine(callback) else callback.__call__)
-    names = {"Event": Event, **getattr(function, "__globals__", {})}
+    names = dict(function.__globals__)
     names |= {name: value for name, value in vars(type(owner)).items() if isinstance(value, type)}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # not assigned yet

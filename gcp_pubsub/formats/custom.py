@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from ..attributes import public
 from ..errors import ConfigurationError, InvalidEventError
-from ..event import Event
+from ..event import Event, arriving
 from ..transport import Message
 from .base import Codec, foreign_event, foreign_message
 
@@ -25,7 +25,7 @@ class Format(Protocol):
     def decode(self, message: Message, /) -> Event:
         """Return the event, or raise anything if the message is not of this format.
 
-        An empty `id` or `run_id` is filled in from the message, and so are the attributes and the attempt.
+        `Event(type, data, run_id)` gets the message's id, time, attributes and attempt. An empty `run_id` is its key.
         """
 
 
@@ -62,7 +62,11 @@ class CustomCodec(Codec):
     def _read(self, message: Message) -> Event:
         known = foreign_event(message, "", None)
         shown = replace(message, id=known.id, attributes=known.attributes, published_at=known.created_at, receipt=None)
-        event = self._call("decode", self._format.decode, shown, Event)
+        token = arriving.set((known.id, known.created_at))  # or each delivery would have an id of its own
+        try:
+            event = self._call("decode", self._format.decode, shown, Event)
+        finally:
+            arriving.reset(token)
         try:
             event_id = str(event.id or known.id)
             event = Event.create(replace(event, id=event_id, run_id=event.run_id or message.key or event_id))

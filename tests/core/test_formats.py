@@ -30,7 +30,7 @@ class Text:
         return Message(event.data.encode(self.encoding), attributes={"kind": event.type})
 
     def decode(self, message):
-        return Event(message.attributes["kind"], message.body.decode(self.encoding), "", id="")
+        return Event(message.attributes["kind"], message.body.decode(self.encoding), "")
 
 
 def write(format, source, attributes=None):
@@ -91,6 +91,10 @@ def test_a_bare_mapping_gets_no_key_and_no_attribute():
     assert (message.body, message.attributes, message.key) == (b'{"sku":7}', {}, None)
     event = resolve("json").decode(Message(b"", "m"))
     assert (event.type, event.data, event.run_id) == ("", None, "m")
+
+
+def test_json_may_start_with_the_mark_that_some_editors_write():
+    assert resolve("json").decode(Message('["é"]\r\n'.encode("utf-8-sig"))).data == ["é"]
 
 
 def test_a_copy_with_a_new_type_outranks_the_attribute_that_it_came_with():
@@ -185,6 +189,8 @@ def test_whatever_a_users_format_does_wrong_is_an_invalid_event(decode):
 
 def test_a_users_format_is_completed_from_the_message():
     message = replace(write(Text(), {"type": "a", "data": "x"}, {"region": "eu"}), id="m", attempt=2)
+    assert resolve(Text()).decode(message) == resolve(Text()).decode(message)
+    assert Event("a", None, "r").id != "m"
     event = resolve(Text()).decode(message)
     assert (event.id, event.run_id, event.delivery_attempt) == ("m", "m", 2)
     assert event.attributes == {"region": "eu", "kind": "a"}

@@ -15,6 +15,8 @@ from gcp_pubsub.typed import validator
 
 from .test_event import MOMENT, SECRET
 
+Renamed = Event
+
 
 class Size(enum.Enum):
     BIG = "big"
@@ -144,7 +146,7 @@ def test_invalid_data_is_rejected_by_its_field_and_not_its_value(kind, data, nam
     assert (raised.value.__cause__, raised.value.__context__) == (None, None)
 
 
-@pytest.mark.parametrize("annotation", ["Event[Absent]", Event["Absent"], Event[Order | Parcel]])
+@pytest.mark.parametrize("annotation", ["Event[Absent]", "Renamed[Absent]", Event["Absent"], Event[Order | Parcel]])
 def test_a_type_that_cannot_be_validated_is_refused_before_any_event(annotation):
     def callback(event: annotation): ...
 
