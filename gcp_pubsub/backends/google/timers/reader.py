@@ -8,6 +8,7 @@ from ....runtime.waiting import backoff
 from ....transport import Window
 from ..protos import Proto
 from ..resources import Resources
+from ..responses import Response
 from ..sources import Source
 from ..stream import PullStream
 from .clock import Clock
@@ -70,7 +71,7 @@ class Reader:
         if self._clock is not None:
             await self._clock.stop()
 
-    async def receive(self, response: Proto) -> None:
+    async def receive(self, response: Response) -> None:
         assert self._clock is not None
         await self._clock.take(response.received_messages)
 

@@ -4,6 +4,7 @@ import itertools
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
 from ....attributes import MAX_COUNT
 from ....errors import ConfigurationError, InvalidEventError, NotFoundError, PubSubError, UnavailableError
@@ -119,9 +120,10 @@ class Timers:
 
     def _required(self, topic: str) -> str:
         if (name := self._name(topic)) is None:
+            wanted = self._config.prefix_of(topic) or topic
             raise ConfigurationError(
-                f"Google has no delays of its own. Pass timers=[{self._config.prefix_of(topic) or topic!r}] to this "
-                "bus and to those that subscribe to the topic."
+                f"Google has no delays of its own. Pass timers=[{wanted!r}] (in a URL, ?timers={quote(wanted)}) to "
+                "this bus and to those that subscribe to the topic."
             )
         return name
 
