@@ -1,9 +1,11 @@
 import os
+import re
 import shutil
 import signal
 import site
 import subprocess
 import sys
+from datetime import timedelta
 from pathlib import Path
 
 import psutil
@@ -43,6 +45,8 @@ async def test_it_starts_the_emulator_and_two_workers_and_stops_them(cli):
     assert (result.status, result.err) == (0, "")
     assert PASSED in result.out
     assert "order-7 failed at 'charge', and passed on attempt 2" in result.out
+    assert "shipping was put off by 0.5 s" in result.out
+    assert re.search("order-13 at 'charge', which failed its run: .*the card was declined", result.out)
     assert "\x1b" not in result.out
     assert sum("demo.workers" in command for command in commands) == 2
     assert sum("-jar" in command for command in commands) == 1
@@ -66,7 +70,7 @@ async def test_ctrl_c_stops_the_workers_and_clears_the_topics(cli, service, doub
     with service.faults.stall("Publish"):
         demo = await cli.start("demo", "--url", f"{double_url}&close_timeout=0.1")
         workers = await when_running(demo)
-        await until(lambda: service.count("Publish") and len(service.subscriptions()) == 36 + 2)
+        await until(lambda: service.count("Publish") and len(service.subscriptions()) == 36 + 3)
         os.killpg(demo.pid, signal.SIGINT)
         await until(lambda: all(map(is_gone, workers)))
     result = await cli.finish(demo)
@@ -85,13 +89,15 @@ async def test_the_workers_end_when_the_demo_is_killed(cli, unix_url):
 
 FAULTY_BUS = """
 from gcp_pubsub.cli.demo import command
-from gcp_pubsub.delivery.bus import Bus
+from gcp_pubsub import Bus
 
 command.SILENCE = 1
 publish, held = Bus.publish, []
 
-async def faulty(bus, topic, event):
+async def faulty(bus, topic, event, **options):
     name = event["data"]["step"] if event["type"] == "step.done" else event["type"]
+    if event["type"] in command.STEPS:
+        return await publish(bus, topic, event, **({} if event["run_id"] == "order-5" else options))
     match event["run_id"], name:
         case ("order-2", "pack") | ("order-3", "run.done"):
             return
@@ -107,16 +113,18 @@ Bus.publish = faulty
 
 async def test_it_fails_when_an_event_is_missing_or_out_of_order(cli):
     result = await cli("demo", "--url", "memory://", program=patched(FAULTY_BUS))
-    assert "3 of 36 runs went wrong" in result.failure()
-    assert result.out.splitlines()[-3:] == [
+    assert "4 of 36 runs went wrong" in result.failure()
+    assert result.out.splitlines()[-4:] == [
         "  order-2 is missing pack.",
         "  order-3 is missing run.done.",
         "  order-4 is out of order: reserve, pack, charge, ship, run.done.",
+        "  order-5 was shipped before its delay was over.",
     ]
 
 
 def test_a_repeat_is_no_fault_but_a_stray_event_or_an_absent_retry_is():
     steps = [Event("step.done", {"step": step, "attempt": 1}, "a") for step in checks.STEPS]
+    steps[-1] = steps[-1].replace(created_at=steps[-1].created_at + timedelta(seconds=1))
     events = [*steps, steps[1], Event("run.done", None, "a")]
     assert checks.faults({"a": events}, flaky_run="b") == []
     assert "did not come back" in checks.faults({"a": events}, flaky_run="a")[0]

@@ -11,14 +11,14 @@ from ...backends.emitter import EventEmitterPubSub
 from ...errors import PubSubError
 from ...event import Event
 from ...testing import Emulator, EmulatorError
-from ...url import connect
 from .. import terminal
 from ..running import run
 from . import checks, workers, workflow
-from .workflow import GROUP, STEPS, Workflow
+from .workflow import COURIER, GROUP, STEPS, Order, Workflow
 
 RUNS = [f"order-{number}" for number in range(1, 37)]
 FLAKY_RUN = "order-7"
+DECLINED_RUN = "order-13"
 
 SILENCE = 30.0
 """After how many seconds without any event the rest count as missing."""
@@ -42,8 +42,9 @@ def demo(url: str | None) -> None:
 async def _demonstrate(url: str) -> None:
     seen: Seen = {run_id: [] for run_id in RUNS}
     unfinished = set(RUNS)
-    async with connect(url, on_error=workers.report) as bus, AsyncExitStack() as stack:
-        flow = Workflow(bus, f"demo-{secrets.token_hex(4)}")
+    topic = f"demo-{secrets.token_hex(4)}"
+    async with workers.open_bus(url, topic) as bus, AsyncExitStack() as stack:
+        flow = Workflow(bus, topic)
         await flow.set_up()
         stack.push_async_callback(_clear, flow, unfinished)
         if isinstance(bus, EventEmitterPubSub):
@@ -56,7 +57,7 @@ async def _demonstrate(url: str) -> None:
         started = time.monotonic()
         await _watch_all(flow, seen, unfinished)
         seconds = time.monotonic() - started
-    if faults := checks.faults(seen, FLAKY_RUN):
+    if faults := checks.faults(seen, FLAKY_RUN, DECLINED_RUN):
         for fault in faults:
             terminal.say(f"  {fault}")
         raise PubSubError(f"The demo failed: {len(faults)} of {len(RUNS)} runs went wrong.")
@@ -66,13 +67,14 @@ async def _demonstrate(url: str) -> None:
 async def _watch_all(flow: Workflow, seen: Seen, unfinished: set[str]) -> None:
     """Start every run and note its events, until all have ended or nothing more comes."""
     bar = terminal.progress()
-    task = bar.add_task("Starting", total=len(RUNS) * len(checks.EXPECTED))
+    task = bar.add_task("Starting", total=(len(RUNS) - 1) * len(checks.FINISHED) + len(checks.DECLINED))
 
     async def watch(run_id: str) -> None:
-        async with aclosing(flow.run(run_id, {"flaky": run_id == FLAKY_RUN})) as events:
+        order = Order("flaky" if run_id == FLAKY_RUN else "declined" if run_id == DECLINED_RUN else "good")
+        async with aclosing(flow.run(run_id, order)) as events:
             async for event in events:
                 seen[run_id].append(event)
-                bar.update(task, advance=1, description=f"{run_id:8} {checks.name_of(event):8}")
+                bar.update(task, advance=1, description=f"{run_id:8} {checks.name_of(event):10}")
         unfinished.remove(run_id)
 
     watchers = pending = {asyncio.create_task(watch(run_id)) for run_id in RUNS}
@@ -98,11 +100,15 @@ def _summarize(seen: Seen, seconds: float) -> None:
     events = [event for events in seen.values() for event in events]
     shares = Counter(event.data["worker"] for event in events if event.type == "step.done")
     retry = next(filter(checks.is_retry, seen[FLAKY_RUN])).data
+    failure = seen[DECLINED_RUN][-1].data
+    waits = [checks.wait_of(events) for run_id, events in seen.items() if run_id != DECLINED_RUN]
     terminal.say()
     for heading, text in {
-        "Runs": f"{len(seen)} finished in {seconds:.1f} s, and their topics were cleared",
+        "Runs": f"{len(seen)} ended in {seconds:.1f} s, and their topics were cleared",
         "Steps": ", ".join(f"{count} by process {worker}" for worker, count in sorted(shares.items())),
         "Retry": f"{FLAKY_RUN} failed at {retry['step']!r}, and passed on attempt {retry['attempt']}",
+        "Delay": f"shipping was put off by {COURIER:g} s, and came after {min(waits):.1f} to {max(waits):.1f} s",
+        "Parked": f"{DECLINED_RUN} at {failure['step']!r}, which failed its run: {failure['error']}",
         "Events": f"{len(events)} seen: none missing, none out of order",
     }.items():
         terminal.say(f"  {heading:8}{text}")

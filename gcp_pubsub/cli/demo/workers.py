@@ -7,6 +7,8 @@ import sys
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
+from ...bus import Bus
+from ...callback import logger
 from ...errors import CallbackError, PubSubError
 from ...threads import run_in_thread
 from ...url import connect
@@ -17,7 +19,18 @@ COUNT = 2
 _EXIT_PATIENCE = 15.0
 
 
-def report(error: PubSubError) -> None:
+def open_bus(url: str, topic: str) -> Bus:
+    """Connect for the demo, and keep quiet about the failures that it has planned."""
+    logger.addFilter(_is_unplanned)
+    bus = connect(url, on_error=_report)  # which does no I/O, and so is a cheap way to read the URL
+    return connect(url, on_error=_report, timers=[topic]) if hasattr(bus, "fire_timers") else bus
+
+
+def _is_unplanned(record: logging.LogRecord) -> bool:
+    return "is parked as a dead letter" not in record.getMessage()  # the run's own events tell of that
+
+
+def _report(error: PubSubError) -> None:
     """Show a background failure, unless it is the planned one, which the summary tells of."""
     if not (isinstance(error, CallbackError) and type(error.__cause__) is ConnectionError):
         terminal.complain(str(error))
@@ -56,7 +69,7 @@ async def _stop(worker: asyncio.subprocess.Process) -> None:
 
 
 async def _work(url: str, topic: str) -> None:
-    async with connect(url, on_error=report) as bus:
+    async with open_bus(url, topic) as bus:
         await Workflow(bus, topic).work()
         with suppress(BrokenPipeError):
             os.write(sys.stdout.fileno(), b"ready\n")

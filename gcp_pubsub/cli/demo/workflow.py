@@ -1,31 +1,32 @@
 """A small workflow engine: orders pass through four steps, on whichever workers are running.
 
 Work travels on one topic, where a group of workers shares it. Each run reports on a topic of its own, which whoever
-started the run watches.
+started the run watches. On Google the delay needs a bus with `timers=[topic]`.
 """
 
 import asyncio
 import os
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Literal
 
-from gcp_pubsub import Event, PubSub
+from gcp_pubsub import Bus, DeadLetter, Event, Reject, Router
 
 STEPS = ["reserve", "charge", "pack", "ship"]
+ENDS = ("run.done", "run.failed")
 GROUP = "workers"
+COURIER = 0.5
+"""The seconds between packing and shipping. It could as well be days: no worker waits meanwhile."""
 
 
-async def perform(step: str, order: dict[str, Any], attempt: int) -> None:
-    """Your own work goes here. Delivery is at least once, so a step must be safe to repeat."""
-    await asyncio.sleep(0.05)
-    if step == "charge" and order["flaky"] and attempt == 1:
-        raise ConnectionError("the payment service hung up")
+@dataclass
+class Order:
+    card: Literal["good", "flaky", "declined"]
 
 
 @dataclass
 class Workflow:
-    bus: PubSub
+    bus: Bus
     topic: str
 
     async def set_up(self) -> None:
@@ -34,36 +35,51 @@ class Workflow:
 
     async def work(self) -> None:
         """Join the workers. Each step goes to one of them, and the steps of different runs overlap."""
-        await self.bus.subscribe(self.topic, self.handle_step, group=GROUP)
+        router = Router()
 
-    async def handle_step(self, event: Event) -> None:
-        """Returning acks the step. Raising nacks it, and it comes back with `delivery_attempt` one higher."""
-        step, order = event.data["step"], event.data["order"]
-        await perform(step, order, event.delivery_attempt)
+        @router.use
+        async def advance(event: Event, call_next: Callable[[Event], Awaitable[None]]) -> None:
+            await call_next(event)
+            # Publish before returning: should this worker die here, the step is still unacked and another takes it.
+            await self.report(event, "step.done")
+            if event.type == STEPS[-1]:
+                await self.report(event, "run.done")
+            else:
+                step = STEPS[STEPS.index(event.type) + 1]
+                following = {"type": step, "run_id": event.run_id, "data": event.data}
+                await self.bus.publish(self.topic, following, delay=COURIER if step == "ship" else None)
 
-        # Publish before returning: should this worker die here, the step is still unacked and another takes it.
-        report = {"step": step, "attempt": event.delivery_attempt, "worker": os.getpid()}
-        run_topic = self.run_topic(event.run_id)
-        await self.bus.publish(run_topic, {"type": "step.done", "run_id": event.run_id, "data": report})
-        if step == STEPS[-1]:
-            await self.bus.publish(run_topic, {"type": "run.done", "run_id": event.run_id})
-        else:
-            await self.queue_step(event.run_id, STEPS[STEPS.index(step) + 1], order)
+        @router.on("charge")
+        async def charge(event: Event[Order]) -> None:  # `data` has been checked, and is an Order
+            if event.data.card == "declined":
+                raise Reject("the card was declined")  # a dead letter at once
+            if event.data.card == "flaky" and event.delivery_attempt == 1:
+                raise ConnectionError("the payment service hung up")  # any other error brings the step back
 
-    async def run(self, run_id: str, order: dict[str, Any]) -> AsyncGenerator[Event, None]:
+        @router.on("reserve", "pack", "ship")
+        async def handle_goods(event: Event[Order]) -> None:
+            await asyncio.sleep(0.05)  # Your own work goes here. A step may come twice, so it must be safe to repeat.
+
+        await self.bus.subscribe(self.topic, router, group=GROUP, on_dead_letter=self.fail_the_run)
+
+    async def fail_the_run(self, letter: DeadLetter) -> None:
+        if letter.event is not None:
+            await self.report(letter.event, "run.failed", error=letter.error)
+
+    async def run(self, run_id: str, order: Order) -> AsyncGenerator[Event, None]:
         """Start a run, and yield its events to the end."""
         run_topic = self.run_topic(run_id)
         async with self.bus.stream(run_topic) as events:  # watch first, so that nothing is missed
-            await self.queue_step(run_id, STEPS[0], order)
+            await self.bus.publish(self.topic, {"type": STEPS[0], "run_id": run_id, "data": order})
             async for event in events:
                 yield event
-                if event.type == "run.done":
+                if event.type in ENDS:
                     break
         await self.bus.clear_topic(run_topic)  # only now, because clearing does not wait for watchers
 
-    async def queue_step(self, run_id: str, step: str, order: dict[str, Any]) -> None:
-        data = {"step": step, "order": order}
-        await self.bus.publish(self.topic, {"type": "step.due", "run_id": run_id, "data": data})
+    async def report(self, step: Event, kind: str, **more: str) -> None:
+        data = {"step": step.type, "attempt": step.delivery_attempt, "worker": os.getpid(), **more}
+        await self.bus.publish(self.run_topic(step.run_id), {"type": kind, "run_id": step.run_id, "data": data})
 
     def run_topic(self, run_id: str) -> str:
         return f"{self.topic}.{run_id}"
