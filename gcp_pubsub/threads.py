@@ -70,6 +70,7 @@ class Pool:
     def __init__(self, name: str) -> None:
         self._name = f"gcp_pubsub {name}"
         self._closed = False
+        self._mailbox: Mailbox | None = None
         self._reset()
         _pools.add(self)
 
@@ -111,7 +112,6 @@ class Pool:
         self._busy: list[None] = []
         """An item for each call that has not returned."""
         self._threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
-        self._mailbox: Mailbox | None = None
 
     def _claim(self) -> bool:
         try:
@@ -133,7 +133,8 @@ class Pool:
             return not self._claim()
         if job is None:
             return False
-        result, error = None, None
+        result = None
+        error: BaseException | None = None
         try:
             result = job.context.run(job.call)
         except StopIteration as raised:

@@ -73,7 +73,7 @@ class SyncBus:
         """Send an event and return it, stamped, once the broker has it. If interrupted, it may still have been sent."""
         session = self._sessions.current()
         work = partial(session.bus.publish, topic, event)
-        if local_only or format != "event" or not (attributes is delay is at is None):
+        if local_only or format != "event" or (attributes, delay, at) != (None, None, None):
             work = partial(
                 work, **_given(local_only=local_only, format=format, attributes=attributes, delay=delay, at=at)
             )

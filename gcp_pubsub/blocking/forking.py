@@ -21,6 +21,7 @@ class _Silence:
         self._forks.add(fork)
         async with self._turn:
             await forks.hang_up()
+            await forks.hang_up()  # for a bus that first dialled meanwhile; otherwise this is free
 
     def end(self, fork: object) -> None:
         self._forks.discard(fork)

@@ -60,7 +60,7 @@ class SyncStream:
         if self._session.streams.pop(self._abandon, None) is not None:
             if self._unseen is not None:
                 error, self._unseen = error or ClosedError("The stream was left."), None
-            await self._stream.__aexit__(error and type(error), error, None)
+            await self._stream.__aexit__(None if error is None else type(error), error, None)
 
     async def _abandon(self) -> None:
         await self._leave(ClosedError("The bus was closed."))

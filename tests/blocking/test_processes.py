@@ -2,11 +2,16 @@
 
 import json
 import signal
+import sys
 import uuid
+from types import SimpleNamespace
 
 import pytest
 
-from gcp_pubsub import connect_sync
+from gcp_pubsub import ConfigurationError, NotFoundError, connect_sync
+from tests.blocking.conftest import step
+from tests.double import Service
+from tests.push.support import KeyServer
 
 PRELUDE = """
 import atexit, os, signal, sys, threading, time
@@ -101,7 +106,7 @@ def test_serve_raises_when_its_subscription_is_deleted(gcp_url):
     with connect_sync(gcp_url, on_error=lambda error: None) as bus, connect_sync(gcp_url) as operator:
         bus.subscribe("jobs", print, group="workers")
         operator.destroy("jobs")
-        with pytest.raises(Exception, match="deleted"):
+        with pytest.raises(NotFoundError, match="deleted"):
             bus.serve()
 
 
@@ -153,6 +158,31 @@ def test_children_publish_while_the_parent_goes_on_consuming(start, url, gevent)
     assert json.loads(output.splitlines()[-1]) == {"missing": 0, "repeated": 0, "errors": [], "ok": True}, output
 
 
+def test_a_child_is_refused_and_does_not_hang_if_its_parent_has_an_async_bus_open(run, service):
+    code = """
+import asyncio, warnings
+from gcp_pubsub import connect
+warnings.simplefilter("ignore", DeprecationWarning)
+
+def fork():
+    if not (pid := os.fork()):
+        try:
+            bus.publish("jobs", EVENT)
+        except Exception as error:
+            print(error)
+        os._exit(0)
+    os.waitpid(pid, 0)
+
+async def main():
+    async with connect(sys.argv[1]) as other:
+        await other.init("jobs", "workers")
+        await asyncio.to_thread(fork)
+
+asyncio.run(main())
+"""
+    assert "'spawn' method" in run(code, f"gcp://p?emulator_host={service.host}").finish()
+
+
 def test_a_subprocess_does_not_disturb_a_subscription(run, service):
     code = """
 import subprocess
@@ -202,6 +232,19 @@ bus.serve()
 )
 def test_it_works_under_gevent(start, url, patches):
     assert start("green.py", url, json.dumps(patches)).finish() == "handled 50\n"
+
+
+def test_under_gevent_tokens_are_fetched_and_sent_over_tls(start):
+    with Service(tls=True) as service, KeyServer() as any_web_server:
+        start("green_tls.py", service.host, service.ca_pem.decode(), any_web_server.url).finish()
+        assert [call.token for call in service.calls("Publish")] == [service.tokens_seen[-1]] != ["token-1"]
+
+
+def test_eventlet_is_refused_at_once(bus, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "eventlet.patcher", SimpleNamespace(is_monkey_patched=lambda module: True))
+        with pytest.raises(ConfigurationError, match="Use gevent, or real threads"):
+            bus.publish("jobs", step())
 
 
 def test_patching_after_first_use_is_refused_at_once(run):

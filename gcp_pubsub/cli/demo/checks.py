@@ -1,6 +1,7 @@
 """Whether the watchers saw what the workflow should have published."""
 
 from collections.abc import Mapping, Sequence
+from datetime import datetime
 
 from ...event import Event
 from .workflow import COURIER, STEPS
@@ -30,7 +31,7 @@ def faults(seen: Mapping[str, Sequence[Event]], flaky_run: str, declined_run: st
 
 def wait_of(events: Sequence[Event]) -> float:
     """Return the seconds from packing to shipping."""
-    times = {name_of(event): event.created_at for event in reversed(events)}
+    times: dict[str, datetime] = {name_of(event): event.created_at for event in reversed(events)}
     return (times["ship"] - times["pack"]).total_seconds()
 
 
