@@ -16,7 +16,7 @@ from .actors import Recorder, step
 BIG = "x" * 100_000
 
 
-async def test_bad_lines_are_ignored_and_a_bad_event_is_parked(join, raw, errors):
+async def test_bad_lines_are_ignored_and_a_bad_event_is_parked(join, raw, errors, caplog):
     bus, client, worker = await join(), await raw(), Recorder()
     await bus.subscribe("t", worker, group="g")
     client.writer.write(b'\n\xff\xfe\n[1]\n{"type":"new"}\n{"type":"publish","topic":"t"}\n{"type":"subscribe"}\n')
@@ -27,6 +27,7 @@ async def test_bad_lines_are_ignored_and_a_bad_event_is_parked(join, raw, errors
     assert (letter.event, letter.raw) == (None, b"[1]")
     assert [type(error) for error in errors] == [InvalidEventError]
     assert await bus.discard("t", "g", [letter.id]) == 1
+    assert (caplog.text.count("are no frames"), caplog.text.count("has no event")) == (1, 1)
 
 
 async def test_an_id_that_a_foreign_client_uses_twice_is_two_events(join, raw):

@@ -102,7 +102,7 @@ class Client:
         for refusal in await self.ask(*timers):
             raise PubSubError(refusal.error)
         if self.broker is None and self.link is not None and self.link.version:
-            self._last_due = max(self._last_due, *(timer.due for timer in timers))
+            self._note_timers(timers)
 
     async def ask(self, *requests: Frame) -> list[Frame]:
         """Have a Python broker act on these frames, or else our own exchange, and return the replies."""
@@ -241,12 +241,16 @@ class Client:
         if state:
             for frame in state:
                 link.send(frame)
+            self._note_timers(state)
             link.sync().add_done_callback(lambda answer: self._keep(state if answer.result() is None else []))
         self.listener.settled(link)
 
     def _keep(self, state: list[Frame]) -> None:
         for frame in state:
             self.exchange.serve(frame)
+
+    def _note_timers(self, given: Sequence[Frame]) -> None:
+        self._last_due = max([self._last_due, *(frame.due for frame in given if frame.type == frames.TIMER)])
 
     def _fire(self, publish: Frame) -> None:
         self._write([dump(publish)])

@@ -57,12 +57,13 @@ def write(payload: bytes) -> bytes:
     if _TAG_BYTES in payload:
         escaped = escape(codec.decode(payload)) | {ESCAPED: disguise("yes")}
         payload = msgspec.json.encode(escaped)
-    return _CREATED_AT.sub(rb',"createdAt":{"__m_codec__":"Date","v":\1}', payload, count=1).replace(b"\n", b" ")
+    dated = _CREATED_AT.sub(lambda time: b',"createdAt":{"__m_codec__":"Date","v":%b}' % time[1], payload, count=1)
+    return dated.replace(b"\n", b" ")
 
 
 def read(raw: bytes) -> bytes:
     """Return the event as plain JSON. What is no event comes back as it is."""
-    plain = _TAGGED_CREATED_AT.sub(rb'"createdAt":\1', raw, count=1)
+    plain = _TAGGED_CREATED_AT.sub(lambda time: b'"createdAt":' + time[1], raw, count=1)
     if _TAG_BYTES not in plain and b'"gcpPubsub' not in plain:
         return plain
     with suppress(InvalidEventError, RecursionError):

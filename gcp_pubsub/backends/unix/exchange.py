@@ -151,6 +151,7 @@ class Exchange:
     def _publish(self, peer: Peer, topic: str, frame: Frame) -> None:
         event = frame.event
         if not event:
+            logger.warning("A publish on topic %r has no event, and is ignored.", topic)
             return
         if len(event) + len(topic) > frames.MAX_EVENT:
             self._report(GapError(f"An event on topic {topic!r} is over {frames.MAX_EVENT:,} bytes, and is dropped."))

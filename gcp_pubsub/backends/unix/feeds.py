@@ -67,22 +67,24 @@ class Feeds:
             feeds = [feed for feed in self._feeds.get((topic, group), ()) if feed.open]
             arrived = list(arrivals)
             if group is not None and not feeds:
-                strays += [replace(_receipt(frame), type=frames.PUT, lent_at=0) for frame in arrived]
+                strays += arrived
             for feed in feeds if group is None else feeds[-1:]:
                 feed.receive(arrived)
-        if strays:
-            self.client.host.spawn(self.client.ask(*strays))
+        self.give_back(strays)
+
+    def give_back(self, events: list[Frame]) -> None:
+        """Return events that no feed will settle, to this broker or the next."""
+        if events:
+            returns = [replace(_receipt(frame), type=frames.PUT, lent_at=0) for frame in events]
+            self.client.host.spawn(self.client.ask(*returns))
 
     def notice(self, frame: Frame) -> None:
         feeds = self._feeds.get((frame.topic, frame.group), [])
         for feed in feeds[-1:] if frame.type == frames.SKIPPED else feeds:
             feed.notice(frame)
 
-    def flush(self, link: Link) -> None:
-        """Have the broker send on what it holds back for lack of room, so that a flush waits for that too."""
-        for topic, group in self._feeds:
-            if group is not None:
-                link.send(Frame(frames.FLUSH, topic, group))
+    def groups(self) -> list[Membership]:
+        return [(topic, group) for topic, group in self._feeds if group is not None]
 
     def trouble(self, error: PubSubError) -> None:
         for feed in self._all():
@@ -145,16 +147,19 @@ class SocketFeed(Feed):
             await self.stop()
         finally:
             self._feeds.remove(self)
+            self._feeds.give_back(list(self._lent.values()))  # such as those of calls that would not end
 
     async def ack(self, receipts: Sequence[Frame]) -> None:
-        self._ack(receipts)
+        keys = [frame.key or "" for frame in receipts if self._lent.pop(frame.key, None) is not None]
+        if keys and self._client.link is not None:  # the next broker will not hear of these events at all
+            self._client.link.send(Frame(frames.ACK, *self.membership, names=keys))
 
     async def release(self, messages: Sequence[Message]) -> None:
         ours = [message for message in messages if not message.receipt.lent_at or message.receipt.key in self._lent]
         await self._client.ask(*map(_returned, ours))
-        for frame in (message.receipt for message in messages):
-            if self._lent.get(frame.key) is frame:  # or else it has come back meanwhile
-                del self._lent[frame.key]
+        for message in ours:
+            if self._lent.get(key := message.receipt.key) is message.receipt:  # or else it has come back meanwhile
+                del self._lent[key]
         self._feeds.deliver_kept(*self.membership)
 
     async def park(self, letter: Letter) -> None:
@@ -204,12 +209,10 @@ class SocketFeed(Feed):
         self._put([frame for frame in doubted if self._lent.get(frame.key) is frame])
 
     def _put(self, batch: list[Frame]) -> None:
-        messages = []
+        messages: list[Message] = []
+        for_others: list[Message] = []
         for frame in batch:
             head = codec.head_of(frame.event)
-            if head.only_group not in (None, frame.group):
-                self._ack([frame])
-                continue
             most = self._spec.retry.max_attempts
             message = replace(
                 codec.message_of(frame, head),
@@ -218,8 +221,10 @@ class SocketFeed(Feed):
                 delay=max(0.0, frame.due - time.time()) if frame.due else 0.0,
                 fault=frame.error if most is not None and frame.attempt > most else None,
             )
-            messages.append(message)
+            (messages if head.only_group in (None, frame.group) else for_others).append(message)
         self.inbox.put(messages)
+        if for_others:
+            self.inbox.skip(for_others)
 
     def _beat(self) -> None:
         self._beating = self._client.host.loop.call_later(BEAT, self._beat) if self._lent else None
@@ -233,11 +238,6 @@ class SocketFeed(Feed):
         """Over twice what can run, so that no call waits for the broker."""
         capacity = self.inbox.capacity
         return frames.UNLIMITED if capacity is None else 2 * capacity + 2
-
-    def _ack(self, receipts: Sequence[Frame]) -> None:
-        keys = [frame.key for frame in receipts if frame.key is not None and self._lent.pop(frame.key, None)]
-        if keys and self._client.link is not None:  # the next broker will not hear of these events at all
-            self._client.link.send(Frame(frames.ACK, *self.membership, names=keys))
 
     def _subscription(self) -> Frame:
         request = Frame(frames.SUBSCRIBE, *self.membership, ordered=self._spec.ordered)

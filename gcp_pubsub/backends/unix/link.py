@@ -55,6 +55,13 @@ class Link:
         """Learn when the broker has dealt with all that was sent, by leaving a topic that no one uses."""
         return self.request(Frame(frames.UNSUBSCRIBE, self._unused_topic), then)
 
+    async def catch_up(self, patience: float) -> None:
+        """Wait for all that the broker has sent this way, or until nothing has come for that many seconds."""
+        answer, before = self.sync(), -1
+        while not answer.done() and self.wire.received > before:
+            before = self.wire.received
+            await asyncio.wait([answer], timeout=patience)
+
     def receive(self, frame: Frame) -> None:
         if frame.type == frames.HELLO:
             self.version = frame.version

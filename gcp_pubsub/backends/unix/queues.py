@@ -220,9 +220,7 @@ class GroupQueue:
 
     def _keep(self, frame: Frame, run_id: str | None, place: int) -> Entry:
         key = uuid.uuid4().hex if frame.key in self._entries else frame.key  # its id, but other content
-        kept = replace(
-            frame, type=frames.EVENT, topic=self._topic, group=self._name, key=key, ordered=True, lent_at=0
-        )
+        kept = replace(frame, type=frames.EVENT, topic=self._topic, group=self._name, key=key, ordered=True, lent_at=0)
         entry = self._entries[key] = Entry(kept, self._lender.lane(run_id, delayed=bool(frame.due)), place)
         self._quota.add(len(frame.event))
         return entry

@@ -1,8 +1,6 @@
 """The Unix socket behind the engine's seam."""
 
-import asyncio
 from collections.abc import Collection, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -18,8 +16,8 @@ from .frames import Frame, dump
 from .losses import report_ending
 from .peeking import PeekFeed
 
-CATCH_UP = 1.0
-"""For how many seconds a flush with nothing to confirm waits for events that the broker has sent this way."""
+CATCH_UP, CATCH_UP_WITH_BACKLOG = 1.0, 5.0
+"""For how many silent seconds a flush with nothing to confirm waits for what the broker has for this process."""
 
 
 class SocketTransport(Transport):
@@ -37,19 +35,23 @@ class SocketTransport(Transport):
         self._feeds = self._client.listener = Feeds(self._client)
 
     def route(self, message: Message) -> tuple[str, str]:
-        """All topics share the connection, so publishes reach the broker in the order of the calls."""
+        """All topics share the connection, so publishes reach the broker in the order of the calls.
+
+        Delayed ones go apart, since they alone can be refused for lack of room.
+        """
         frames.check_names(message.topic)
-        return self._client.name, message.id if message.key is None else message.key
+        destination = self._client.name if message.due is None else f"the timers of {self._client.name}"
+        return destination, message.id if message.key is None else message.key
 
     async def send(self, topic: object, batch: Sequence[Message]) -> None:
         version = (await self._client.ready()).version
         publishes = list(map(codec.frame_of, batch))
         if version < frames.VERSION:
             self._check(publishes, version)
-        # Timers go first, since they alone can be refused: the others must not be sent and fail too.
-        if timers := [frame for frame in publishes if frame.type == frames.TIMER]:
-            await self._client.delay(timers)
-        await self._client.publish([dump(frame) for frame in publishes if frame.type == frames.PUBLISH])
+        if batch[0].due is None:
+            await self._client.publish(list(map(dump, publishes)))
+        else:
+            await self._client.delay(publishes)
 
     def attach(self, spec: Spec) -> Feed:
         return PeekFeed(self._client, spec) if spec.peek else SocketFeed(self._feeds, spec, self._lease)
@@ -59,9 +61,10 @@ class SocketTransport(Transport):
         if self._client.unconfirmed:
             await self._client.ask()
         if (link := self._client.link) is not None:
-            self._feeds.flush(link)
-            with suppress(TimeoutError):
-                await asyncio.wait_for(link.sync(), CATCH_UP)
+            groups = self._feeds.groups()
+            for membership in groups:
+                link.send(Frame(frames.FLUSH, *membership))
+            await link.catch_up(CATCH_UP_WITH_BACKLOG if groups else CATCH_UP)
 
     async def init(self, topic: str, group: str | None) -> None:
         await self._client.ask(Frame(frames.INIT, topic, group))

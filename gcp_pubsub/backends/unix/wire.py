@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import AsyncGenerator
 from contextlib import suppress
 
+from ...callback import logger
 from ...runtime.waiting import Signal
 from ...transport import Host
 from .frames import Frame, Splitter, load
@@ -43,6 +44,7 @@ class Wire:
         self.at_risk = 0
         """The queued bytes of events of which there is no other copy."""
         self.first_byte = b""
+        self.received = 0
         self._host = host
         self._socket = sock
         self._queue: deque[tuple[bytes, bool]] = deque()
@@ -69,11 +71,17 @@ class Wire:
 
     async def frames(self) -> AsyncGenerator[list[Frame], None]:
         """Yield what arrives until the connection ends, without its bad lines. Raise if a frame is too long."""
-        splitter = Splitter()
+        splitter, warned = Splitter(), False
         with suppress(OSError):
             while chunk := await self._host.loop.sock_recv(self._socket, CHUNK):
                 self.first_byte = self.first_byte or chunk[:1]
-                yield [frame for line in splitter.feed(chunk) if (frame := load(line))]
+                self.received += len(chunk)
+                lines = splitter.feed(chunk)
+                batch = [frame for line in lines if (frame := load(line))]
+                if len(batch) < len(lines) and not warned:
+                    warned = True
+                    logger.warning("A process on the bus's socket sends lines that are no frames. They are ignored.")
+                yield batch
                 await asyncio.sleep(0)  # a socket that is never empty would keep the loop
 
     def shut(self, how: int = socket.SHUT_RDWR) -> None:
