@@ -158,6 +158,22 @@ def test_children_publish_while_the_parent_goes_on_consuming(start, url, gevent)
     assert json.loads(output.splitlines()[-1]) == {"missing": 0, "repeated": 0, "errors": [], "ok": True}, output
 
 
+def test_a_child_may_connect_just_after_its_parent_has_closed(run, service):
+    code = """
+import warnings
+warnings.simplefilter("ignore", DeprecationWarning)
+for _ in range(3):
+    with connect_sync(sys.argv[1]) as bus:
+        bus.subscribe("jobs", lambda event: None, group="workers")
+    if not (pid := os.fork()):
+        connect_sync(sys.argv[1]).publish("jobs", EVENT)
+        sys.exit()
+    print(os.waitpid(pid, 0)[1])
+"""
+    assert run(code, f"gcp://p?emulator_host={service.host}").finish().split() == ["0"] * 3
+    assert service.count("Publish") == 3
+
+
 def test_a_child_is_refused_and_does_not_hang_if_its_parent_has_an_async_bus_open(run, service):
     code = """
 import asyncio, warnings
