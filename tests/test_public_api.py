@@ -9,6 +9,7 @@ import importlib
 import inspect
 import re
 from pathlib import Path
+from typing import Protocol
 
 import pytest
 
@@ -18,8 +19,8 @@ from gcp_pubsub.replay import Page
 
 ROOT = Path(__file__).parents[1]
 PINNED = Path(__file__).with_name("public_api.txt").read_text().splitlines()
-MODULES = {"gcp_pubsub": "api.md", "gcp_pubsub.testing": "testing.md"}
-NOT_FOR_CONSTRUCTING = ("Bus", "ServerCache", "SubscriptionHealth")
+MODULES = {"gcp_pubsub": "api.md", "gcp_pubsub.testing": "testing.md", "gcp_pubsub.transport": "transports.md"}
+MADE_BY_THE_BUS = ("RunningCall", "SubscriptionHealth")
 
 
 def signatures(name, function):
@@ -43,7 +44,8 @@ def signatures(name, function):
 
 def members(name, cls, owners):
     fields = [f.name for f in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
-    if any("__init__" in vars(owner) for owner in owners) and name not in NOT_FOR_CONSTRUCTING:
+    constructed = Protocol not in cls.__bases__ and name not in MADE_BY_THE_BUS
+    if constructed and any("__init__" in vars(owner) for owner in owners):
         yield from signatures(name, cls.__init__)
     for member in sorted({*fields, *(member for owner in owners for member in vars(owner))}):
         value = getattr(cls, member, None)
@@ -51,8 +53,9 @@ def members(name, cls, owners):
             yield from signatures(f"{name}.{member}", value) if inspect.isfunction(value) else [[f"{name}.{member}"]]
 
 
-def ancestry(name, cls):
-    bases = ", ".join(base.__name__ for base in cls.__bases__ if base.__name__ != "Generic") or "object"
+def ancestry(name, cls, public):
+    named = [base for base in cls.__bases__ if base in public or not base.__module__.startswith("gcp_pubsub")]
+    bases = ", ".join(base.__name__ for base in named if base.__name__ != "Generic") or "object"
     names = [ancestor.__name__ for ancestor in cls.__mro__[1:]]
     pairs = [f"{first}, {second}" for first in names for second in names]
     return [f"class {name}({listed})" for listed in (bases, *names, *pairs)]
@@ -69,7 +72,7 @@ def surface(*, inherited):
         elif inspect.isclass(value):
             ours = [owner for owner in value.__mro__ if owner.__module__.startswith("gcp_pubsub")]
             pinned_above = {owner for base in value.__mro__[1:] if base in public for owner in base.__mro__}
-            yield ancestry(name, value)
+            yield ancestry(name, value, public)
             yield from members(name, value, [owner for owner in ours if inherited or owner not in pinned_above])
         else:
             yield [name]
