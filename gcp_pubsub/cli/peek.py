@@ -1,6 +1,5 @@
 """`peek`. It reads a group's feed beside the engine, so that nothing can be acked."""
 
-import asyncio
 from collections.abc import Sequence
 
 from ..bus import Bus
@@ -8,7 +7,7 @@ from ..errors import PubSubError
 from ..filters import Filter
 from ..formats import Codec
 from ..runtime.waiting import Signal
-from ..transport import Feed, Message, Spec, Window
+from ..transport import Feed, Message, PollingFeed, Spec, Window
 from . import messages, terminal
 from .running import is_google
 from .times import spelled
@@ -52,13 +51,11 @@ async def _look(feed: Feed, limit: int, patience: float) -> list[Message]:
     """Return the first messages that wait. However it ends, all that was taken is given back."""
     tray = _Tray(limit)
     try:
+        await feed.start(tray)
         try:
-            await feed.start(tray)
-            await tray.fill(patience)
+            await tray.fill(patience, polled=isinstance(feed, PollingFeed))
+        finally:
             await feed.stop()
-        except asyncio.CancelledError:
-            await feed.stop()
-            raise
     finally:
         try:
             if lent := [message for message in tray.taken if message.receipt is not None]:
@@ -81,13 +78,13 @@ class _Tray:
         """Without those that are meant for another group."""
         self.error: PubSubError | None = None
         self._room = Window(limit, _MAX_BYTES)
-        self._ended = False
+        self._ended = self._found_none = False
         self._changed = Signal()
 
-    async def fill(self, patience: float) -> None:
-        """Wait until it is full, or nothing more comes."""
+    async def fill(self, patience: float, *, polled: bool) -> None:
+        """Wait until it is full, or nothing more comes. A broker that is `polled` must say so, however slowly."""
         while all(self.vacancy) and not self._ended:
-            if not await self._grows(patience):
+            if not await self._grows(patience) and (not polled or self._found_none or self.error):
                 return
             patience = _QUIET
 
@@ -98,6 +95,7 @@ class _Tray:
 
     def put(self, messages: Sequence[Message]) -> None:
         self.shown += messages
+        self._found_none = not messages
         size = sum(len(message.body) for message in messages)
         self._room = Window(self._room.messages - len(messages), self._room.bytes - size)
         self.skip(messages)

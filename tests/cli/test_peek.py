@@ -3,6 +3,8 @@ import base64
 import signal
 
 from gcp_pubsub import connect
+from gcp_pubsub.cli import peek
+from gcp_pubsub.transport import Message, PollingFeed
 from tests.cli.conftest import PROJECT
 from tests.support.waiting import until
 
@@ -59,6 +61,18 @@ async def test_on_google_it_shows_any_message_safely_acks_none_and_makes_nothing
     assert (binary["event"], base64.b64decode(binary["raw"]), plain["data"]) == (None, BINARY, {"sku": 7})
     assert "wrokers" in (await cli("peek", "orders", "--group", "wrokers", url=double_url)).failure()
     assert (len(service.messages(SUBSCRIPTION)), list(service.subscriptions())) == (2, [SUBSCRIPTION])
+
+
+async def test_a_slow_broker_does_not_pass_for_an_empty_one(monkeypatch):
+    class Slow(PollingFeed):
+        pages = iter([[Message(b"1")], [Message(b"2")]])
+
+        async def receive(self, max_messages, max_bytes):
+            await asyncio.sleep(0.05)
+            return next(self.pages, [])
+
+    monkeypatch.setattr(peek, "_QUIET", 0.001)
+    assert [message.body for message in await peek._look(Slow(), 10, 0.001)] == [b"1", b"2"]
 
 
 async def test_ctrl_c_gives_back_what_it_took(cli, service, double_url):
