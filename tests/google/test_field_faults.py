@@ -102,6 +102,14 @@ async def test_a_subscription_that_is_not_found_just_after_its_creation_is_waite
     assert (worker.data, errors, caplog.text) == ([1], [], "")
 
 
+async def test_a_group_that_is_too_new_to_be_found_is_cleared_with_its_topic(service, make_bus):
+    bus = make_bus()
+    await bus.init("jobs", "workers")
+    service.faults.refuse("GetSubscription", StatusCode.NOT_FOUND, times=2)
+    await bus.clear_topic("jobs")
+    assert service.subscriptions() == {}
+
+
 async def test_a_dead_topic_that_is_not_found_just_after_its_creation_is_waited_for(service, make_bus, errors):
     bus = make_bus()
     await bus.subscribe("jobs", reject, group="workers")

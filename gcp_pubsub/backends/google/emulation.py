@@ -27,7 +27,7 @@ class Quirks:
     takes_capital_goog: bool = False
     """Whether the reserved start of a name, `goog`, is reserved in lower case only."""
     pulls_wait: bool = True
-    """Whether a Pull may be left to time out. The emulator hands messages to one that has."""
+    """Whether an empty Pull is held until its deadline. The emulator answers a second before."""
 
 
 SERVICE = Quirks()

@@ -4,7 +4,8 @@ import asyncio
 from collections.abc import Callable
 
 from ...errors import NotFoundError, PubSubError, UnavailableError
-from .resources import DELETED_TOPIC, Resources
+from .names import DELETED_TOPIC
+from .resources import Resources
 
 FIRST_LOOK = 30.0
 LAST_LOOK = 3600.0

@@ -5,6 +5,11 @@ import re
 import secrets
 from dataclasses import dataclass
 
+LABEL = "gcp-pubsub"
+"""Marks what this library made, with its role: `topic`, `group`, `dead`, `timers` or `private`."""
+
+DELETED_TOPIC = "_deleted-topic_"
+
 RESERVED = "(?ai:goog)"
 """How no name may start, as a pattern."""
 

@@ -110,7 +110,7 @@ class PullFeed(Feed):
         await self._inbox.room()
 
     def trouble(self, error: PubSubError | None) -> None:
-        self._inbox.trouble(error or (self._lookout and self._lookout.found))
+        self._inbox.trouble(error or (self._lookout.found if self._lookout else None))
 
     def _put(self, response: Response) -> list[Message]:
         if self._rewinder is None and (plain := response.plain_messages()) is not None:

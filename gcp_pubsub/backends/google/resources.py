@@ -1,9 +1,8 @@
 """The topics and subscriptions that this library makes, and how it makes and deletes them."""
 
+import asyncio
 import contextlib
-import re
 import time
-from collections.abc import Iterator
 from datetime import timedelta
 from functools import partial
 from typing import Protocol
@@ -11,29 +10,24 @@ from typing import Protocol
 from ...callback import logger
 from ...errors import ConfigurationError, NotFoundError, PubSubError, UnavailableError
 from ...filters import Filter
+from ...runtime.waiting import backoff
 from ...transport import Spec
-from . import owner, protos
-from .config import about_project_number
+from . import comparing, owner, protos
 from .connection import Connection
 from .directory import Directory
+from .names import DELETED_TOPIC as DELETED_TOPIC
+from .names import LABEL as LABEL
 from .names import GroupPaths, Names
 from .protos import Proto
 from .status import AlreadyExistsError
 
-LABEL = "gcp-pubsub"
-"""Marks what this library made, with its role: `topic`, `group`, `dead`, `timers` or `private`."""
-
 CREATED_LABEL = "gcp-pubsub-created"
 """When a topic or a private subscription was made, in Unix seconds."""
 
-DELETED_TOPIC = "_deleted-topic_"
 PRIVATE_LIFETIME = timedelta(days=1)
 SERVICE_MAX_ATTEMPTS = 100
 ACK_DEADLINE = 60
 MAX_FILTER_BYTES = 256
-
-_FILTER_TOKEN = re.compile(r'"(?:\\.|[^"\\])*"|\S')
-"""Spacing outside strings makes no difference."""
 
 _INIT_FIRST = "Call init(topic, group) first to keep early events."
 
@@ -41,6 +35,7 @@ _INIT_FIRST = "Call init(topic, group) first to keep early events."
 class Reader(Protocol):
     """Whatever in this process takes events from a subscription."""
 
+    topic: str
     path: str
     topic_path: str
     private: bool
@@ -115,9 +110,9 @@ class Resources:
             existing = await self._create_group(paths, wanted)
         elif LABEL in existing.labels and existing.topic == paths.topic:
             await self.ensure_dead_letters(paths)  # if their subscription is gone, the service parks into nothing
-        _check_topic(existing, paths.topic)
+        comparing.check_topic(existing, paths.topic)
         if reading:
-            _check_filter(existing, wanted.filter)
+            comparing.check_filter(existing, wanted.filter)
         if self._config.quirks.forgets:
             self._emulated_groups.setdefault(paths.topic, {})[paths] = spec
         if self._config.push is not None:
@@ -127,7 +122,7 @@ class Resources:
                 f"{existing.name} is a push subscription, so it cannot be pulled. Pass push=PushOptions(...), or run "
                 f"`gcloud pubsub subscriptions modify-push-config {existing.name} --push-endpoint=''`."
             )
-        for difference in _differences(existing, wanted):
+        for difference in comparing.differences(existing, wanted):
             self._warn_once(difference)
         return existing
 
@@ -176,8 +171,10 @@ class Resources:
         self.connection.made.discard(path)
         try:
             await self._call(protos.DELETE_TOPIC, topic=path)
-        finally:  # it may have taken effect all the same
+        except (NotFoundError, UnavailableError):  # it may have taken effect all the same
             self.connection.deleted.add(path)
+            raise
+        self.connection.deleted.add(path)
 
     async def remove(self, topic_path: str, *, everything: bool) -> None:
         """Delete a topic's subscriptions, with their dead letters, and then the topic if none is left.
@@ -188,7 +185,7 @@ class Resources:
         self._emulated_groups.pop(topic_path, None)
         spared = False
         for path in await self.attached(topic_path):
-            subscription = await self.find(path) if owns(path) else None
+            subscription = await self._find_listed(path, topic_path) if owns(path) else None
             if not (everything or (subscription is not None and LABEL in subscription.labels)):
                 spared = spared or subscription is not None or not owns(path)
                 continue
@@ -202,12 +199,22 @@ class Resources:
 
     def reads_provisioned(self, topic: str) -> bool:
         """Whether this process reads a subscription to the topic that clearing may leave."""
-        return any(not r.ours and r.topic_path == self.connection.names.topic(topic) for r in self.readers)
+        others = [reader for reader in self.readers if not reader.ours]
+        return any(one.topic == topic or one.topic_path == self.connection.names.topic(topic) for one in others)
 
     async def remove_own(self, topic_path: str) -> None:
         """Delete this process's private subscriptions to a topic, which takes no right to look around."""
         for path in [reader.path for reader in self.readers if reader.private and reader.topic_path == topic_path]:
             await self._withdraw(path)
+
+    async def _find_listed(self, path: str, topic_path: str) -> Proto | None:
+        """Wait out one that is too new to be found, or its topic would be deleted from under it."""
+        pauses = backoff()
+        while (found := await self.find(path)) is None:
+            if path not in self.connection.made or path not in await self.attached(topic_path):
+                break
+            await asyncio.sleep(next(pauses))
+        return found
 
     async def _withdraw(self, path: str) -> None:
         await self.delete_subscription(path)
@@ -241,7 +248,7 @@ class Resources:
         if existing is None:
             await self.ensure_topic(paths.dead_topic, "dead")
             existing = await self.obtain(self.lasting(paths.dead_subscription, paths.dead_topic, "dead"))
-        _check_topic(existing, paths.dead_topic)
+        comparing.check_topic(existing, paths.dead_topic)
 
     async def obtain(self, subscription: Proto) -> Proto:
         """Create a subscription. Return it, or the one that was there first."""
@@ -334,49 +341,7 @@ def _destination(subscription: Proto) -> tuple[str, str, str, int]:
     return push.push_endpoint, token.service_account_email, token.audience, subscription.ack_deadline_seconds
 
 
-def _differences(existing: Proto, wanted: Proto) -> Iterator[str]:
-    for setting in ("enable_message_ordering", "enable_exactly_once_delivery"):
-        if getattr(wanted, setting) and not getattr(existing, setting):
-            yield f"{existing.name} exists without {setting}, and is used as it is. Replace it to get that."
-    if wanted.filter and not existing.filter:
-        yield (
-            f"{existing.name} exists without a filter, which Google cannot add. This process applies {wanted.filter} "
-            "itself, and what it skips is gone for the whole group."
-        )
-    theirs, ours = (each.dead_letter_policy.dead_letter_topic for each in (existing, wanted))
-    if theirs and theirs != ours:
-        yield (
-            f"{existing.name} has the dead-letter topic {theirs}, but this group parks what it gives up in {ours}. "
-            f"To leave that to the subscription's own policy, subscribe with group={existing.name!r}."
-        )
-
-
 def _dead_topics_of(subscription: Proto) -> set[str]:
     """A group that someone else made may have no policy or another, and yet have had events parked."""
     _, project, _, name = subscription.name.split("/")
     return {subscription.dead_letter_policy.dead_letter_topic, Names(project).topic(f"{name}.dead")} - {""}
-
-
-def _check_filter(subscription: Proto, wanted: str) -> None:
-    """A worker without a filter may read a subscription that someone else has given one."""
-    if not subscription.filter or not (wanted or LABEL in subscription.labels):
-        return
-    if _FILTER_TOKEN.findall(subscription.filter) != _FILTER_TOKEN.findall(wanted):
-        raise ConfigurationError(
-            f"{subscription.name} has the filter `{subscription.filter}`, but this worker has "
-            f"{f'`{wanted}`' if wanted else 'none'}. Google cannot change a filter: pass the same, or use a new group."
-        )
-
-
-def _check_topic(subscription: Proto, topic_path: str) -> None:
-    if subscription.topic == DELETED_TOPIC:
-        raise ConfigurationError(
-            f"{subscription.name} belongs to a deleted topic ({DELETED_TOPIC}), so it gets nothing from {topic_path}. "
-            "Read what it still holds with create=False, then delete it."
-        )
-    if subscription.topic != topic_path:
-        if (project := topic_path.split("/")[1]).isdecimal():
-            raise ConfigurationError(f"{topic_path} has a project number. {about_project_number(project)}")
-        raise ConfigurationError(
-            f"{subscription.name} exists on {subscription.topic}, not on {topic_path}. Rename the topic or the group."
-        )

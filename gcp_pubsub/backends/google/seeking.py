@@ -10,7 +10,7 @@ from ...callback import logger
 from ...errors import AccessError, ConfigurationError, NotFoundError, PubSubError
 from . import protos, status
 from .connection import Connection
-from .resources import DELETED_TOPIC
+from .names import DELETED_TOPIC
 
 _EARLIEST = datetime(2000, 1, 1, tzinfo=UTC)
 

@@ -69,12 +69,11 @@ class Sender:
     async def send(self, to: Destination, batch: Sequence[Message]) -> list[Stored] | None:
         path = await self._resources.paths.topic(to.topic)
         try:
-            if path in self._connection.deleted:  # Google would take the publish, and drop it
-                await self._connection.call(protos.GET_TOPIC, topic=path)
-                self._connection.deleted.discard(path)
+            if path in self._connection.deleted:
+                await self._make_sure_of(path, to)
             reply = await self._publish(self._request(path, to, batch))
         except NotFoundError as error:
-            if not to.verbatim and self._resources.may_create(path):
+            if self._may_create(path, to):
                 await self._resources.restore_topic(path)
             elif path not in self._connection.made:
                 raise
@@ -82,6 +81,17 @@ class Sender:
         if all(message.format == "event" for message in batch):
             return None  # their ids are their own, so the reply need not be read
         return [Stored(id=message_id) for message_id in protos.PublishResponse.FromString(reply).message_ids] or None
+
+    def _may_create(self, path: str, to: Destination) -> bool:
+        return not to.verbatim and self._resources.may_create(path)
+
+    async def _make_sure_of(self, path: str, to: Destination) -> None:
+        """Google would take a publish to a topic that has just been deleted, and drop it."""
+        if self._may_create(path, to):
+            await self._resources.restore_topic(path)
+        else:
+            await self._connection.call(protos.GET_TOPIC, topic=path)
+            self._connection.deleted.discard(path)
 
     def _request(self, path: str, to: Destination, batch: Sequence[Message]) -> Proto:
         shared = not to.verbatim and to.topic in self._config.prefixes

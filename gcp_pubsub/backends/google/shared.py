@@ -110,8 +110,9 @@ class SharedPrefix:
 
     def trouble(self, error: PubSubError | None) -> None:
         """One stream has one outage, however many watch it."""
+        error = error or (self._lookout.found if self._lookout else None)
         for position, inbox in enumerate(self._inboxes()):
-            inbox.trouble(error or (self._lookout and self._lookout.found), quietly=position > 0)
+            inbox.trouble(error, quietly=position > 0)
 
     def end(self, error: PubSubError, *, deleted: bool = False) -> None:
         self._retire()

@@ -9,9 +9,9 @@ from ...errors import AccessError, NotFoundError, PubSubError
 from ...transport import Letter, Spec
 from . import status
 from .lookout import Lookout
-from .names import bounded, is_named
+from .names import LABEL, bounded, is_named
 from .protos import Proto
-from .resources import LABEL, Resources, filter_text
+from .resources import Resources, filter_text
 
 
 class Audience(Protocol):
@@ -40,12 +40,12 @@ class Source(ABC):
         """Whether this library is known to have made the subscription."""
         self._connection = resources.connection
         self._resources = resources
-        self._topic = topic
+        self.topic = topic
 
     async def provide(self, audience: Audience) -> Proto | None:
         """Set `path`, and make the subscription if that is allowed. Return it, if it was looked at."""
         self._audience = audience
-        self.topic_path = await self._resources.paths.topic(self._topic)
+        self.topic_path = await self._resources.paths.topic(self.topic)
         subscription = await self._provide()
         self.ours = subscription is not None and LABEL in subscription.labels
         self.seen = self.seen or subscription is not None
@@ -114,7 +114,7 @@ class Group(Source):
         return False
 
     async def _provide(self) -> Proto | None:
-        paths = await self._resources.paths.group(self._topic, self._group)
+        paths = await self._resources.paths.group(self.topic, self._group)
         self.path = paths.subscription
         if not self._managed:
             return None
@@ -138,7 +138,7 @@ class Private(Source):
             self._may_exist = False
 
     async def _provide(self) -> Proto:
-        self.path = self.path or self._connection.names.private(self._topic)
+        self.path = self.path or self._connection.names.private(self.topic)
         self._may_exist = True  # even if the answer is lost
         try:
             return await self._resources.create_private(self.path, self.topic_path, self._filter)
