@@ -1,20 +1,28 @@
 """Hanging up for a fork, in a process of its own."""
 
 import json
+import os
 import subprocess
 import sys
+
+import pytest
+
+from tests.double import Service
 
 from .support import GROUP, provision
 
 PROGRAM = """
 import asyncio, json, os, signal, sys, warnings
 from gcp_pubsub import GoogleCloudPubSub, PubSubError, forks
+from google.oauth2.credentials import Credentials
 
 warnings.simplefilter("ignore")
 kept, seen = [], []
 
 def make_bus():
-    return GoogleCloudPubSub("p", emulator_host=sys.argv[1], create=False, on_error=print)
+    host = sys.argv[1]
+    tls = {"credentials": Credentials("token"), "client_options": {"api_endpoint": host}}
+    return GoogleCloudPubSub("p", create=False, on_error=print, **(tls if sys.argv[2] else {"emulator_host": host}))
 
 async def publish(bus, data, topic="jobs"):
     await bus.publish(topic, {"type": "step", "run_id": "run", "data": data})
@@ -55,10 +63,15 @@ asyncio.run(main())
 """
 
 
-def test_a_child_and_its_parent_both_go_on_after_a_hang_up(service):
-    provision(service)
-    service.faults.ignore("Publish", when=lambda call: b"stalled" in call.request.messages[0].data)
-    done = subprocess.run([sys.executable, "-c", PROGRAM, service.host], capture_output=True, text=True, timeout=60)
-    assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout) == ["closed", "child", "stalled", "parent"]
-    assert service.stats(GROUP).delivered == 4
+@pytest.mark.parametrize("tls", ["", "tls"])
+def test_a_child_and_its_parent_both_go_on_after_a_hang_up(tmp_path, tls):
+    with Service(tls=bool(tls)) as service:
+        provision(service)
+        service.faults.ignore("Publish", when=lambda call: b"stalled" in call.request.messages[0].data)
+        (roots := tmp_path / "roots.pem").write_bytes(service.ca_pem or b"")
+        env = os.environ | {"GRPC_DEFAULT_SSL_ROOTS_FILE_PATH": str(roots)}
+        command = [sys.executable, "-c", PROGRAM, service.host, tls]
+        done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=30)
+        assert done.returncode == 0, done.stderr
+        assert json.loads(done.stdout) == ["closed", "child", "stalled", "parent"]
+        assert service.stats(GROUP).delivered == 4

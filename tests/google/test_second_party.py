@@ -10,7 +10,8 @@ from cloudevents.conversion import to_binary, to_structured
 from cloudevents.http import CloudEvent, from_http
 from google.cloud import pubsub_v1
 
-from gcp_pubsub import ConfigurationError, GoogleCloudPubSub
+from gcp_pubsub import ConfigurationError, GoogleCloudPubSub, Retry
+from gcp_pubsub.engine import retry
 from gcp_pubsub.testing import Emulator
 from tests.support.collector import Collector
 from tests.support.waiting import until
@@ -221,6 +222,40 @@ async def test_cloudevents_go_both_ways_with_the_official_package(emulated_bus, 
     assert [(e.id, e.type, e.extra["source"], e.data) for e in worker.events] == [
         (mode, "placed", "/shop", {"sku": 7}) for mode in ("to_binary", "to_structured")
     ]
+
+
+async def test_what_is_given_up_by_name_reaches_the_subscriptions_own_dead_letter_topic(
+    emulated_bus, google, errors, monkeypatch
+):
+    monkeypatch.setattr(retry, "refusal_delay", lambda refusals: 0)
+    for topic in ("orders", "failures"):
+        google.create_topic(topic)
+    google.create_subscription("failures", "failures")
+    policy = {"dead_letter_topic": f"{google.project}/topics/failures", "max_delivery_attempts": 5}
+    google.create_subscription("billing", "orders", dead_letter_policy=policy)
+    google.publish("orders", {"sku": 7})
+    await emulated_bus().subscribe("orders", reject, group=f"{google.project}/subscriptions/billing", format="json")
+    [letter] = await until(lambda: google.pull("failures"))
+    assert (json.loads(letter.data), len(errors)) == ({"sku": 7}, 1)
+    assert google.topics() == {"orders", "failures"}
+
+
+@pytest.mark.parametrize("exactly_once", [False, True])
+async def test_a_retry_delay_and_its_runs_order_hold_across_a_change_of_worker(emulated_bus, exactly_once):
+    first, heir, now = emulated_bus(exactly_once=exactly_once), Collector(), asyncio.get_running_loop().time
+
+    def busy(event):
+        raise Retry(after=2)
+
+    await first.subscribe("jobs", busy, group="workers")
+    began = now()
+    await first.publish_many("jobs", [step(n) for n in range(3)])
+    await until(lambda: first.health().subscriptions[0].retried)
+    await first.aclose()
+    await emulated_bus().subscribe("jobs", heir, group="workers")
+    await until(lambda: heir.data)
+    assert now() - began >= 2
+    assert await heir.has(3) == [0, 1, 2]
 
 
 async def test_the_process_applies_a_filter_that_the_emulator_only_stores(emulated_bus):
