@@ -7,7 +7,7 @@ import pytest
 from gcp_pubsub import Event, PubSubError
 from gcp_pubsub.testing.contract.listeners import Listener
 from gcp_pubsub.testing.contract.rig import GROUP
-from tests.support.backends import on, reject, step
+from tests.support.backends import BARE, on, reject, step
 
 
 @pytest.mark.parametrize("group", [GROUP, None])
@@ -37,6 +37,19 @@ async def test_the_same_event_published_twice_is_one_call_and_one_entry(rig):
     assert await rig.bus.get_history(rig.topic) == ([first] if rig.bus.supports_offsets else [])
     for listener in listeners:
         await rig.expect(listener, [1])
+
+
+@on(*BARE)
+async def test_a_repeat_is_told_from_a_changed_copy_thousands_of_events_later(rig):
+    seen = []
+    await rig.bus.subscribe(rig.topic, seen.append, group=GROUP)
+    first = await rig.bus.publish(rig.topic, step("first"), attributes={"region": "eu"})
+    await rig.bus.publish_many(rig.topic, map(step, range(2000)))
+    await rig.until(lambda: len(seen) == 2001, "every event")
+    copies = [first.replace(data="other"), first.replace(attributes={"region": "us"}), first.replace(type="next")]
+    await rig.bus.publish_many(rig.topic, [first, *copies])
+    await rig.until(lambda: seen[-1].type == "next", "the last copy")
+    assert [event.replace(index=first.index) for event in seen[2001:]] == copies
 
 
 @on("memory", "unix")
