@@ -45,10 +45,10 @@ def fields_of(message: Message) -> list[str]:
 
 def unpack(page: Sequence[bytes], format: str, *, receipts: bool = False) -> list[Message]:
     """Read what `packed_page` in topic.lua wrote. An entry's id is its message's serial, and in a group its receipt."""
-    heads, parts = page
+    heads, parts = iter(msgspec.msgpack.decode(page[0])), b"".join(page[1:])
     messages = []
     end = 0
-    for entry_id, index, attempt, size, run_size, note_size in msgspec.msgpack.decode(heads):
+    for entry_id, index, attempt, size, run_size, note_size in zip(*[heads] * 6, strict=True):
         start, end = end, end + size
         body = parts[start:end]
         key = None

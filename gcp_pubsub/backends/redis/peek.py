@@ -6,7 +6,7 @@ from ...errors import NotFoundError
 from ...transport import Message, PollingFeed, Spec
 from . import entries, scripts
 from .feed import PAGE
-from .keys import Keyspace
+from .keys import Keyspace, group_state
 
 
 class PeekFeed(PollingFeed):
@@ -23,7 +23,7 @@ class PeekFeed(PollingFeed):
 
     async def receive(self, max_messages: int, max_bytes: int) -> Sequence[Message]:
         args = (self._group, self._after, min(max_messages, PAGE.messages), min(max_bytes, PAGE.bytes))
-        reply = await self._keys.run(scripts.PEEK, self._spec.topic, (), args)
+        reply = await self._keys.run(scripts.PEEK, self._spec.topic, group_state(self._group), args)
         if reply is None:
             raise NotFoundError(f"{self._keys.client.name} has no {self._spec}. Check both names and key_prefix.")
         self._after, page = reply

@@ -1,4 +1,5 @@
 -- Returns a group's unsettled entries after an id, oldest first, and changes nothing. Nil if there is no such group.
+local notes = KEYS[OWN_KEYS + 3]
 local group, after, count, max_bytes = ARGV[2], ARGV[3], tonumber(ARGV[4]), tonumber(ARGV[5])
 local state = find_group(group)
 if not state then return end
@@ -15,7 +16,11 @@ for _ = 1, count do
   local entry, attempt = next_unsettled()
   if not entry or page.bytes >= max_bytes then break end
   local fields = entry[2] and record(entry[2])
-  if fields and (fields.redrive or group) == group then add_to_page(entry, fields, attempt, fields.run) end
+  if fields and (fields.redrive or group) == group then
+    local note = redis.call('HGET', notes, entry[1])
+    local delay = note and (cjson.decode(note).retry_at - now()) / 1000 or 0
+    add_to_page(entry, fields, attempt, fields.run, delay > 0 and { delay = delay } or nil)
+  end
   after = entry[1]
 end
 return { after, packed_page() }

@@ -150,8 +150,22 @@ local function index_of(fields)
   return fields.index and #fields.index < 16 and tonumber(fields.index:match('^%d+$')) or false
 end
 
--- Entries on their way to the client, as two strings, which cost it far less to parse than nested replies.
-local page = { heads = {}, parts = {}, bytes = 0 }
+-- Entries on their way to the client, as a few strings, which cost it far less to parse than nested replies.
+local page = { bytes = 0 }
+local page_heads, head_count, pieces, loose, loose_count = {}, 0, {}, {}, 0
+
+-- Lua hashes every string that it builds, so joining a whole page would hash each byte many times.
+local function join_loose()
+  pieces[#pieces + 1], loose_count = table.concat(loose, '', 1, loose_count), 0
+end
+
+local function add_text(text)
+  if not text then return 0 end
+  loose_count = loose_count + 1
+  loose[loose_count] = text
+  if loose_count == CHUNK or #text > 4096 then join_loose() end
+  return #text
+end
 
 -- The note holds what few entries have. An entry without the field `event` is shown as the JSON list of its fields.
 local function add_to_page(entry, fields, attempt, run, note)
@@ -159,15 +173,13 @@ local function add_to_page(entry, fields, attempt, run, note)
     note = note or {}
     note.attributes, note.id, note.format, note.redrive = fields.attributes, fields.id, fields.format, fields.redrive
   end
-  local body, heads, parts = fields.event or cjson.encode(entry[2]), page.heads, page.parts
-  note = note and cjson.encode(note)
-  heads[#heads + 1] = { entry[1], index_of(fields), attempt, #body, run and #run or 0, note and #note or 0 }
-  parts[#parts + 1] = body
-  parts[#parts + 1] = run
-  parts[#parts + 1] = note
-  page.bytes = page.bytes + #body
+  local heads, n, size = page_heads, head_count, add_text(fields.event or cjson.encode(entry[2]))
+  heads[n + 1], heads[n + 2], heads[n + 3] = entry[1], index_of(fields), attempt
+  heads[n + 4], heads[n + 5], heads[n + 6] = size, add_text(run), add_text(note and cjson.encode(note))
+  head_count, page.bytes = n + 6, page.bytes + size
 end
 
 local function packed_page()
-  return { cmsgpack.pack(page.heads), table.concat(page.parts) }
+  join_loose()
+  return { cmsgpack.pack(page_heads), unpack(pieces) }
 end
