@@ -1,5 +1,6 @@
 """Reading a stream as one worker of a consumer group. lua/group.lua explains how runs stay in order."""
 
+import asyncio
 import math
 import secrets
 from collections.abc import Sequence
@@ -12,13 +13,19 @@ from ...errors import GapError, UnavailableError
 from ...transport import Letter, Message, Spec, Terms, Window
 from . import entries, groups, letters, scripts
 from .client import Argument, Script
-from .feed import Context, StreamFeed
+from .feed import PAGE, Context, StreamFeed
 from .holdings import Holdings
 from .keys import group_state, milliseconds
 from .trials import Trials
 
 PATIENCE_WITH_OTHERS = 0.05
 """For how many seconds a worker that has its share leaves the rest to the others, which may be full or dead."""
+
+LEAST_STEP = 256
+"""The fewest entries for which a fetch ahead is worth its own call."""
+
+SENDING = 12
+"""Turns of the loop within which redis-py has written a command. Too few would only cost speed."""
 
 
 class WorkerFeed(StreamFeed):
@@ -47,6 +54,22 @@ class WorkerFeed(StreamFeed):
             self._follow_seek(last_seek)
         self._last_seek, self._joined, self._stopped = last_seek, True, False
         self._holdings.clear()
+
+    async def receive(self, max_messages: int, max_bytes: int) -> Sequence[Message]:
+        """In a backlog, Redis builds one third of the window while the second is handled and the third is acked."""
+        step = min(max(self._context.window.messages // 3, LEAST_STEP), PAGE.messages)
+        messages = await super().receive(min(max_messages, step), max_bytes)
+        while len(messages) == step <= self.inbox.vacancy.messages - step:
+            if self._stopped or self._trials.suspects or self._fetch_at > self._clock():
+                break
+            messages, _ = await asyncio.gather(super().receive(step, max_bytes), self._put_behind_a_fetch(messages))
+        return messages
+
+    async def _put_behind_a_fetch(self, messages: Sequence[Message]) -> None:
+        self.inbox.trouble(None)
+        for _ in range(SENDING):
+            await asyncio.sleep(0)
+        self.inbox.put(messages)
 
     async def _fetch(self, room: Window, tend: bool) -> tuple[list[Message], float]:
         free_bytes = self.inbox.vacancy.bytes

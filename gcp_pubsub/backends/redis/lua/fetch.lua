@@ -68,9 +68,9 @@ end
 local has_limits = next(limits) ~= nil
 
 -- The worker or siding that has an entry's run, which becomes this worker if none has.
-local function owner_of(id, run)
+local function owner_of(id, run, is_new)
   if owners[run] then
-    if not tails[run] or before(tails[run], id) then tails[run] = id end
+    if is_new or before(tails[run], id) then tails[run] = id end
     return owners[run]
   end
   local tail = not alone and redis.call('HGET', runs, run)
@@ -104,7 +104,7 @@ local function route(entry, attempt, from)
   scanned, scanned_bytes = scanned + 1, scanned_bytes + #(fields.event or '')
   if fields.redrive and fields.redrive ~= group then return redis.call('XACK', stream, group, id) end
   local run = fields.run or ordered and run_of(fields) or nil
-  local owner = ordered and run and (not from or from == RETURNED) and owner_of(id, run) or me
+  local owner = ordered and run and (not from or from == RETURNED) and owner_of(id, run, not from) or me
   local siding = has_limits and owner == me and run and siding_for(run)
   if owner ~= me then
     move(id, next_of(owner), attempt)
