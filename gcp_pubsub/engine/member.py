@@ -242,7 +242,9 @@ class Member:
                 return
             self._idle.append(summons := loop.create_future())
             self.carry_on()
-            if not await summons:
+            if summons.done():  # its turn is over, and awaiting this would not let the loop run
+                await asyncio.sleep(0)
+            elif not await summons:
                 return
 
     def _begin_turn(self) -> None:

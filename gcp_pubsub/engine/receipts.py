@@ -2,15 +2,15 @@
 
 import asyncio
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from itertools import groupby
 from operator import attrgetter
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
 from ..errors import AckError, PubSubError, UnavailableError
-from ..runtime.failures import as_pubsub_error, caused, guarded
+from ..runtime.failures import as_pubsub_error, caused, is_own_cancellation
 from ..runtime.waiting import Signal, backoff
 from ..transport import Message
 from .held import ACKING, AWAY, DONE, Held
@@ -22,6 +22,7 @@ OUTAGE_PATIENCE = 60.0
 REFUSAL_PATIENCE = 600.0
 """The same for an ack that is refused in passing, as one is until the earlier events of its ordering key are acked."""
 
+T = TypeVar("T")
 _by_seq = attrgetter("seq")
 
 
@@ -57,7 +58,7 @@ class Receipts:
         self._renewals: list[Held] = []
         self._superseded: set[Held] = set()
         self._task: asyncio.Task[None] | None = None
-        self._hurried = False
+        self._hurried = self._puzzled = False
         self._nudge = Signal()
         self.stopped = False
         self.releasing = 0
@@ -127,6 +128,23 @@ class Receipts:
         self._task, self._patience = None, -1
         self._scope.progress.notify()
 
+    async def _attempt(self, call: Awaitable[T], action: str) -> T:
+        """Take an error that the feed did not translate for an outage, and report the first of a streak."""
+        try:
+            result = await call
+        except PubSubError:
+            raise
+        except (Exception, asyncio.CancelledError) as error:
+            if is_own_cancellation(error):
+                raise
+            problem = as_pubsub_error(error, action)
+            if not self._puzzled:
+                self._scope.report(problem)
+            self._puzzled = True
+            raise UnavailableError(str(problem)) from error
+        self._puzzled = False
+        return result
+
     async def _send_acks(self) -> bool:
         """Like its two siblings, return whether the broker could be reached."""
         window = self._scope.ledger.window
@@ -138,7 +156,7 @@ class Receipts:
         self._superseded.clear()
         reached, patience = True, REFUSAL_PATIENCE
         try:
-            refusals = await guarded(self._ack(batch), "An ack")
+            refusals = await self._attempt(self._ack(batch), f"An ack on {self._scope.spec}")
         except PubSubError as error:
             reached, patience = not isinstance(error, UnavailableError), OUTAGE_PATIENCE
             refusals = dict.fromkeys(batch, error)
@@ -150,7 +168,10 @@ class Receipts:
 
     async def _ack(self, batch: list[Held]) -> dict[Held, PubSubError]:
         refusals = await self._feed.ack([held.message.receipt for held in batch]) or {}
-        return {batch[position]: as_pubsub_error(error, "An ack") for position, error in refusals.items()}
+        try:
+            return {batch[position]: as_pubsub_error(error, "An ack") for position, error in refusals.items()}
+        except (AttributeError, LookupError, TypeError) as error:  # and asking again would get the same answer
+            raise PubSubError("Feed.ack must return None, or errors by their receipts' positions.") from error
 
     def _sort_out(self, batch: list[Held], refusals: Mapping[Held, PubSubError], patience: float) -> list[Held]:
         """Try again or give up the acks that did not count, and return the others."""
@@ -181,7 +202,7 @@ class Receipts:
         batch, self._releases = self._releases, []
         for lapsed, releases in [(lapsed, list(some)) for lapsed, some in groupby(batch, attrgetter("lapsed"))]:
             try:
-                await guarded(self._release(releases, lapsed), f"A release on {self._scope.spec}")
+                await self._attempt(self._release(releases, lapsed), f"A release on {self._scope.spec}")
             except UnavailableError:
                 self._releases[:0] = batch
                 return False
@@ -214,7 +235,7 @@ class Receipts:
         self._renewals = []
         try:
             if batch:
-                await guarded(self._extend(batch), f"Renewing leases on {self._scope.spec}")
+                await self._attempt(self._extend(batch), f"Renewing leases on {self._scope.spec}")
         except UnavailableError:
             self._renewals += batch
             return False

@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import queue
+from collections import Counter
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
@@ -18,6 +19,7 @@ from gcp_pubsub import (
     RetryPolicy,
     with_caching,
 )
+from gcp_pubsub.engine import member
 
 from .clock import now, virtual
 from .rig import Recorder, always, health_of, send
@@ -271,3 +273,23 @@ async def test_subscribing_again_from_another_offset_raises():
         for call in (bus.subscribe_with_replay, bus.subscribe):
             with pytest.raises(ConfigurationError, match="other options"):
                 await call("t", print)
+
+
+@virtual
+async def test_callbacks_that_never_wait_let_the_loop_run_between_their_turns(monkeypatch):
+    def step(received):
+        clock[0] += member.TURN / 4
+        seen.append(spins[0])
+
+    async def spin():
+        while len(seen) < 100:
+            spins[0] += 1
+            await asyncio.sleep(0)
+
+    clock, spins, seen = [1.0], [0], []
+    monkeypatch.setattr(member, "monotonic", lambda: clock[0])
+    async with EventEmitterPubSub() as bus:
+        await bus.subscribe("t", step)
+        await bus.publish_many("t", [event()] * 100)
+        await spin()
+    assert max(Counter(seen).values()) <= 6

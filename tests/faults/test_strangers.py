@@ -90,7 +90,7 @@ async def test_an_odd_failure_of_an_ack_is_reported_and_acks_go_on(stranger, odd
     stranger.give(1)
     await until(lambda: stranger.errors)
     stranger.give(2)
-    await until(lambda: 2 in stranger.got["ack"])
+    await until(lambda: {1, 2} <= set(stranger.got["ack"]))
     assert (stranger.errors[0].topic, stranger.errors[0].group) == ("jobs", "workers")
     await stranger.bus.flush()
 
