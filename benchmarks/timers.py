@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import itertools
 import signal
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,8 +12,9 @@ from datetime import UTC, datetime
 
 from gcp_pubsub import Bus, connect
 
+from . import _page
 from .chaos.brokers import BROKERS
-from .chaos.command import MEMORY_TOLERANCE, conclude, mebibytes, print_row
+from .chaos.command import MEMORY_TOLERANCE, conclude, mebibytes
 from .chaos.crew import Crew, hire
 from .chaos.worker import GROUP, TOPICS
 
@@ -104,17 +106,18 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--runs", nargs="+", choices=("kills", "calm", "memory"), default=("kills", "calm", "memory"))
     parser.add_argument("--timers", type=int, default=100_000)
     parser.add_argument("--seconds", type=float, default=120, help="over which they fall due; default 120")
+    _page.add_option(parser)
     options = parser.parse_args(argv)
     if options.timers < 10 or options.seconds <= 0:
         parser.error("--timers must be at least 10, and --seconds above 0")
     columns = "Timers", "kill -9", "Lost", "Early", "Duplicated", "Median late", "99% late", "Latest", "Peak memory"
-    print_row("Run", *columns)
-    print_row("---", *["---:"] * len(columns))
+    rows: list[list[str]] = []
     problems: list[str] = []
 
     def show(title: str, count: int, o: Outcome) -> Outcome:
         counts = (f"{number:,}" for number in (count, o.kills, o.lost, o.early, o.duplicated))
-        print_row(title, *counts, *(f"{o.late_by(share):.2f} s" for share in (0.5, 0.99, 1)), mebibytes(o.peak_rss))
+        rows.append([title, *counts, *(f"{o.late_by(share):.2f} s" for share in (0.5, 0.99, 1)), mebibytes(o.peak_rss)])
+        print(*rows[-1], sep=" | ", file=sys.stderr)
         problems.extend(f"{title}: {problem}" for problem in o.problems)
         return o
 
@@ -133,4 +136,4 @@ def main(argv: list[str]) -> int:
             )
             if many.peak_rss > MEMORY_TOLERANCE * few.peak_rss:
                 problems.append(f"{title}: ten times the timers took over 20% more memory")
-    return conclude(problems)
+    return conclude("timers", ["Run", *columns], rows, problems, page=options.page)

@@ -2,8 +2,10 @@
 
 import argparse
 import asyncio
+import sys
 from dataclasses import replace
 
+from .. import _page
 from .run import Plan, run
 
 MEMORY_TOLERANCE = 1.2
@@ -22,34 +24,35 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--runs", nargs="+", choices=PLANS, default=list(PLANS))
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies each run's number of events")
     parser.add_argument("--seed", type=int, default=1)
+    _page.add_option(parser)
     options = parser.parse_args(argv)
     if options.scale < 0.01:
         parser.error("--scale must be at least 0.01")
-    print_row(*COLUMNS, "Peak memory", "Time")
-    print_row("---", *["---:"] * (len(COLUMNS) + 1))
-    problems, peaks = [], {}
+    rows, problems, peaks = [], [], {}
     for name in options.runs:
         title, plan = PLANS[name]
         plan = replace(plan, events=round(plan.events * options.scale), seed=options.seed)
         o = asyncio.run(run(plan))
         counts = (plan.events, o.kills, o.terminations, o.faults, o.lost, o.out_of_order, o.early, o.duplicated)
-        print_row(title, *(f"{count:,}" for count in counts), mebibytes(o.peak_rss), f"{o.seconds:.0f} s")
+        rows.append([title, *(f"{count:,}" for count in counts), mebibytes(o.peak_rss), f"{o.seconds:.0f} s"])
+        print(*rows[-1], sep=" | ", file=sys.stderr)
         problems += [f"{name}: {problem}" for problem in o.problems]
         peaks[name] = o.peak_rss
     if peaks.keys() >= {"tenth", "million"} and peaks["million"] > MEMORY_TOLERANCE * peaks["tenth"]:
         problems.append("ten times the events took over 20% more memory")
-    return conclude(problems)
-
-
-def print_row(*cells: str) -> None:
-    print(f"| {' | '.join(cells)} |", flush=True)
+    return conclude("chaos", [*COLUMNS, "Peak memory", "Time"], rows, problems, page=options.page)
 
 
 def mebibytes(size: int) -> str:
     return f"{size / 2**20:.0f} MiB"
 
 
-def conclude(problems: list[str]) -> int:
-    for problem in problems:
-        print(f"FAILED: {problem}")
+def conclude(name: str, header: list[str], rows: list[list[str]], problems: list[str], *, page: bool) -> int:
+    """Show the table and what failed, and return the exit status."""
+    text = "\n\n".join(
+        [_page.table(header, rows, numbers_from=1), *(f"**Failed:** {problem}." for problem in problems)]
+    )
+    print(text)
+    if page:
+        _page.fill(name, text)
     return 1 if problems else 0

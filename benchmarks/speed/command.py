@@ -11,7 +11,8 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks.speed import installs, report, trial
+from benchmarks import _page
+from benchmarks.speed import installs, report, summary, trial
 from benchmarks.speed.brokers.base import Broker
 from benchmarks.speed.brokers.pubsub import open_emulator, open_server
 from benchmarks.speed.brokers.redis import open_redis
@@ -37,10 +38,12 @@ def main(argv: list[str]) -> int:
             pstats.Stats(str(_profile_path(options, work))).strip_dirs().sort_stats("tottime").print_stats(40)
     else:
         print(report.markdown(results), end="")
-    if options.chart:
+    if options.page:
         from benchmarks.speed import chart  # matplotlib takes longer to load than a short trial to run
 
-        chart.draw(results, options.chart)
+        chart.draw(results, _page.PAGE.with_suffix(".svg"))
+        _page.fill("figures", summary.figures(results))
+        _page.fill("targets", summary.targets(results))
     return int(any(done.error for done in results.trials))
 
 
@@ -65,7 +68,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         help=", ".join(CONTENDERS),
     )
     add("--other", type=Path, metavar="PATH", help="another checkout of this library, to run as the contender `other`")
-    add("--chart", type=Path, metavar="SVG", help="draw the headline works there")
+    _page.add_option(parser)
     add("--rounds", type=int, help="default 3")
     add("--scale", type=float, help="multiplies each work's number of events; default 1")
     add(

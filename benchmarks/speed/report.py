@@ -1,8 +1,9 @@
 """Results as Markdown."""
 
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
+from benchmarks._page import table
 from benchmarks.speed.results import Results
 from benchmarks.speed.targets import TARGETS
 from benchmarks.speed.works import CONTENDERS, WORKS, Work
@@ -59,7 +60,7 @@ def _targets(results: Results) -> str:
                     target.verdict(results),
                 ]
             )
-    return _table(["Work", "Figure", "Ours", "Against", "Theirs", "Ours better by", "Target", "Verdict"], rows)
+    return table(["Work", "Figure", "Ours", "Against", "Theirs", "Ours better by", "Target", "Verdict"], rows)
 
 
 def _figures(results: Results, work: Work) -> str:
@@ -73,8 +74,8 @@ def _figures(results: Results, work: Work) -> str:
         elif own:
             rows.append([label, *(_cell(results.values(work.name, contender, figure), figure) for figure in figures)])
     size = "" if work.kind == "import" else f" ({trials[0].events:,} events)"
-    table = [_table(["Client", *map(FIGURES.__getitem__, figures)], rows)] if rows else []
-    return "\n\n".join([f"### {work.title}{size}", *table, *failures])
+    tables = [table(["Client", *map(FIGURES.__getitem__, figures)], rows)] if rows else []
+    return "\n\n".join([f"### {work.title}{size}", *tables, *failures])
 
 
 def _cell(values: list[float], figure: str) -> str:
@@ -89,13 +90,9 @@ def _order_of_finish(results: Results, works: list[Work]) -> str:
             twin = work.name.removesuffix("-emulator")
             orders = [_ranking(results, name, work.contenders) for name in (twin, work.name)]
             rows.append([WORKS[twin].title, *orders])
-    return _table(["Work", "On the benchmark's server", "On the emulator"], rows) if rows else ""
+    return table(["Work", "On the benchmark's server", "On the emulator"], rows) if rows else ""
 
 
 def _ranking(results: Results, work: str, contenders: Sequence[str]) -> str:
     medians = {name: median for name in contenders if (median := results.median(work, name, "cpu_us"))}
     return "; ".join(CONTENDERS[name] for name in sorted(medians, key=medians.__getitem__))
-
-
-def _table(header: list[str], rows: Iterable[list[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])

@@ -53,7 +53,7 @@ class Target:
         return "met" if advantage >= (self.goal if self.against else 1) else "**short**"
 
 
-def _figure(work: Work) -> str:
+def main_figure(work: Work) -> str:
     return {"latency": "latency_us", "import": "import_ms"}.get(work.kind, "cpu_us")
 
 
@@ -88,25 +88,25 @@ TEN_TIMES = {
 
 TARGETS = [
     *(
-        Target(name, _figure(WORKS[name]), times, f"{times}x", rival="google-best")
+        Target(name, main_figure(WORKS[name]), times, f"{times}x", rival="google-best")
         for name, times in TIMES_BETTER_THAN_GOOGLE.items()
     ),
     Target("subscriptions", "threads", 12, "at most 12"),
-    Target("subscriptions", "memory_mb", 1 / 0.7, "70% of it", rival="google-best"),
+    Target("subscriptions", "memory_mb", 1 / 0.7, "1.43x: 70% of its", rival="google-best"),
     *(
-        Target(work.name, _figure(work), 1, "ahead", rival="node")
+        Target(work.name, main_figure(work), 1, "ahead", rival="node")
         for work in WORKS.values()
         if "node" in work.contenders
     ),
     Target("emitter", "rate", 100_000, "at least 100,000"),
     *(
-        Target(work, "rate", 0.67, "0.67 of it", rival="redis-py")
+        Target(work, "rate", 0.67, "0.67x", rival="redis-py")
         for work in ("redis-publish", "redis-consume", "redis-consume-hiredis")
     ),
     _no_dearer("consume-json", "consume", NOISE),
     *(_no_dearer(work, smaller, 1.15) for work, smaller in TEN_TIMES.items()),
     *(
-        Target(work.name, _figure(work), 1 / NOISE, f"no dearer, within {NOISE - 1:.0%}", rival="other")
+        Target(work.name, main_figure(work), 1 / NOISE, f"no dearer, within {NOISE - 1:.0%}", rival="other")
         for work in WORKS.values()
     ),
 ]

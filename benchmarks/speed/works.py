@@ -10,7 +10,7 @@ IDLE_PAUSE = 0.005
 
 CONTENDERS = {
     "ours": "gcp_pubsub",
-    "other": "The other checkout",
+    "other": "Other checkout",
     "google-best": "Google, tuned",
     "google-default": "Google, defaults",
     "gcloud-aio": "gcloud-aio",
@@ -117,7 +117,7 @@ CONSUME_RUNS = Work(
 LATENCY = Work("latency", "Idle publish-to-callback latency", "latency", 60, 1000, runs=100, in_flight=1)
 MANY = Work("subscriptions", "200 subscriptions", "consume", 4000, 4000, subscriptions=200, contenders=CLOSEST)
 
-REDIS_CONSUME = Work("redis-consume", "Redis, consume and ack", "consume", 8000, broker="redis", contenders=REDIS)
+REDIS_CONSUME = Work("redis-consume", "Redis, consume and ack", "consume", 20_000, broker="redis", contenders=REDIS)
 
 OURS = ("ours",)
 THREADED = ("ours", "google-best")

@@ -13,10 +13,12 @@ from benchmarks.speed.works import GROUP, Job, stream_key
 from tests.support import tools
 from tests.support.servers import RedisServer
 
-# A script is atomic, so the subscriber meets a whole backlog rather than a trickle.
+# A script is atomic, so the subscriber meets a whole backlog rather than a trickle. It is announced as a publish is, or
+# the rate would include the wait for the next poll.
 MOVE_TO_STREAM = """
 for _, event in ipairs(redis.call('LRANGE', KEYS[1], 0, -1)) do redis.call('XADD', KEYS[2], '*', 'event', event) end
 redis.call('DEL', KEYS[1])
+redis.call('PUBLISH', KEYS[2], '')
 """
 
 
