@@ -40,6 +40,9 @@ class Threaded:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Threaded) and self.__wrapped__ == other.__wrapped__
 
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
     async def __call__(self, event: object, *verdicts: Settle, **named: Settle) -> None:
         call = partial(self._run, bind(self.__wrapped__, event, verdicts, named, self._give))
         if self.timeout is not None and self._places.locked():

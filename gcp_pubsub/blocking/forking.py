@@ -11,7 +11,6 @@ from pathlib import Path
 from .. import forks
 from .portal import Portal, Stopped, borrowed, hold_if_running
 
-
 CORE_THREADS = ("grpc_", "event_engine", "lifeguard", "default-executo", "resolver-execut")
 """How Linux names the threads of gRPC's core, which go on for a moment after its last channel is freed."""
 

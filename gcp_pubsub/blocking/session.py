@@ -17,7 +17,8 @@ from ..callback import Callback, Shape, logger, name_of
 from ..errors import ConfigurationError
 from ..options import check_callable, check_count, check_seconds, check_type
 from ..reports import Health
-from ..threads import InThread
+from ..runtime.tasks import Runtime
+from ..threads import InThread, Pool
 from . import green
 from .callbacks import Threaded, is_async, working_for
 from .portal import Portal, Stopped, borrowed, hold, refuse_on_a_loop
@@ -52,7 +53,7 @@ class Session:
         self._over = asyncio.Event()
         self._portal: Portal | None = None
         self._closing: asyncio.Task[None] | None = None
-        self._on_error: object = None
+        self._error_hooks: list[object] = []
         _all.add(self)
 
     @property
@@ -107,8 +108,9 @@ class Session:
 
     async def unsubscribe(self, topic: str, function: Callback) -> None:
         check_type("topic", topic, str)
-        for entry in self._forget(topic, lambda entry: entry.function == function):
-            await self.bus.unsubscribe(topic, entry.callback)
+        self._forget(topic, lambda entry: entry.function == function)
+        equal = function if isinstance(function, InThread) else Threaded(function, self, self.portal, 1)
+        await self.bus.unsubscribe(topic, equal)
 
     def close(self, timeout: float | None) -> None:
         """Closing goes on if the caller is interrupted. A callback only starts it, since it waits for callbacks."""
@@ -158,10 +160,9 @@ class Session:
             self.closed = True
             entries = [entry for topic in self.subscribed.values() for entry in topic]
             self.subscribed.clear()
-            for part in (self._on_error, *(e.callback for e in entries), *(e.hook for e in entries)):
-                if isinstance(part, Threaded):
-                    part.pool.close()
-                    part.pool.join()
+            for pool in _pools_of(entries, *self._error_hooks):
+                pool.close()
+                pool.join()
             self._over.set()
             self.portal.release(self)
 
@@ -177,16 +178,13 @@ class Session:
                     )
         return None
 
-    def _forget(self, topic: str, chosen: Callable[[Subscribed], bool]) -> list[Subscribed]:
+    def _forget(self, topic: str, chosen: Callable[[Subscribed], bool]) -> None:
         entries = self.subscribed.pop(topic, [])
         gone = [entry for entry in entries if chosen(entry)]
         if kept := [entry for entry in entries if entry not in gone]:
             self.subscribed[topic] = kept
-        for entry in gone:
-            for part in (entry.callback, entry.hook):
-                if isinstance(part, Threaded):
-                    part.pool.close()
-        return gone
+        for pool in _pools_of(gone):
+            pool.close()
 
     def _callback(self, function: Callback, limit: int, timeout: float | None) -> Callback:
         Shape.of(function)
@@ -208,9 +206,9 @@ class Session:
         """A blocking `on_error` gets one thread, which keeps reports in order."""
         bus: Any = self.bus
         while bus is not None:
-            if (runtime := getattr(bus, "_runtime", None)) is not None and hasattr(runtime, "on_error"):
-                self._on_error = runtime.on_error = self._hook("on_error", runtime.on_error, portal, 1)
-                return
+            if isinstance(runtime := getattr(bus, "_runtime", None), Runtime):
+                runtime.on_error = self._hook("on_error", runtime.on_error, portal, 1)
+                self._error_hooks.append(runtime.on_error)
             bus = getattr(bus, "inner", None)
 
 
@@ -244,6 +242,11 @@ class Sessions:
         bus = self._make_bus()
         check_type("What make_bus returns", bus, PubSub)
         return Session(bus)
+
+
+def _pools_of(entries: list[Subscribed], *hooks: object) -> list[Pool]:
+    parts = [*hooks, *(entry.callback for entry in entries), *(entry.hook for entry in entries)]
+    return [part.pool for part in parts if isinstance(part, Threaded)]
 
 
 def _stated(options: Mapping[str, Any]) -> dict[str, Any]:

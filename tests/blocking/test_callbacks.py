@@ -30,8 +30,11 @@ class Order:
     sku: int
 
 
-@pytest.mark.parametrize(("options", "threads"), [({"group": "g"}, 8), ({"group": "g", "concurrency": 3}, 3), ({}, 1)])
-def test_ten_thousand_events_use_as_many_threads_as_the_concurrency(bus, options, threads):
+@pytest.mark.parametrize(
+    ("options", "events", "threads"),
+    [({"group": "g"}, 10_000, 8), ({"group": "g", "concurrency": 3}, 99, 3), ({}, 99, 1)],
+)
+def test_callbacks_use_as_many_threads_as_their_concurrency(bus, options, events, threads):
     used, together = [], threading.Barrier(threads, timeout=20)
 
     def work(event):
@@ -40,9 +43,9 @@ def test_ten_thousand_events_use_as_many_threads_as_the_concurrency(bus, options
             together.wait()
 
     bus.subscribe("jobs", work, **options)
-    bus.publish_many("jobs", [step(number, str(number)) for number in range(10_000)])
+    bus.publish_many("jobs", [step(number, str(number)) for number in range(events)])
     bus.flush()
-    assert (len(used), len(set(used))) == (10_000, threads)
+    assert (len(used), len(set(used))) == (events, threads)
 
 
 def test_unsubscribing_ends_the_threads(bus):

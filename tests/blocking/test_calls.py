@@ -31,7 +31,7 @@ class Minimal(PubSub):
     """A backend with only the four methods, and only the keywords of the first release."""
 
     def __init__(self, on_publish=lambda: None):
-        self.callbacks, self.on_publish = [], on_publish
+        self.callbacks, self.on_publish = set(), on_publish
 
     async def publish(self, topic, event, *, local_only=False):
         self.on_publish()
@@ -41,7 +41,7 @@ class Minimal(PubSub):
         return event
 
     async def subscribe(self, topic, callback, **options):
-        self.callbacks.append(callback)
+        self.callbacks.add(callback)
 
     async def unsubscribe(self, topic, callback):
         self.callbacks.remove(callback)
@@ -148,8 +148,11 @@ def test_calls_that_race_with_a_close_return_or_raise():
 def test_it_takes_a_custom_backend_and_refuses_what_that_lacks():
     seen = []
     with SyncBus(Minimal) as bus:
-        bus.subscribe("jobs", seen.append)
-        assert [bus.publish("jobs", step())] == seen
+        bus.subscribe("jobs", note := lambda event: seen.append(event))
+        sent = bus.publish("jobs", step())
+        bus.unsubscribe("jobs", note)
+        bus.publish("jobs", step())
+        assert seen == [sent]
         assert bus.get_history("jobs") == []
         with pytest.raises(ConfigurationError, match="Minimal has no health"):
             bus.health()

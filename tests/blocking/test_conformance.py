@@ -41,6 +41,7 @@ class Blocking:
 class Through(PubSub):
     def __init__(self, make_bus):
         self.sync = SyncBus(make_bus)
+        self._in_turn = asyncio.Lock()
 
     def __getattribute__(self, name):
         sync = object.__getattribute__(self, "sync")
@@ -63,7 +64,8 @@ class Through(PubSub):
         return Blocking(callback)
 
     async def publish(self, *arguments, **keywords):
-        return await self._call(self.sync.publish, *arguments, **keywords)
+        async with self._in_turn:  # the suite counts on the order of calls, which threads would not keep
+            return await self._call(self.sync.publish, *arguments, **keywords)
 
     async def subscribe(self, *arguments, **keywords):
         await self._call(self.sync.subscribe, *arguments, **keywords)

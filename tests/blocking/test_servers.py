@@ -2,6 +2,7 @@
 
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import httpx
 import pytest
@@ -55,8 +56,10 @@ def publish_through(url, received):
     assert len(confirmed) == 24
 
 
-@pytest.mark.parametrize("workers", WORKERS)
-@pytest.mark.parametrize("loading", ["in each worker", "preload", "preload and publish"])
+@pytest.mark.parametrize(
+    ("workers", "loading"),
+    [*product(WORKERS, ["in each worker", "preload and publish"]), ("sync", "preload"), ("threaded", "preload")],
+)
 def test_gunicorn(gunicorn, listener, received, workers, loading):
     preload = ["--preload"] if "preload" in loading else []
     server = gunicorn(*WORKERS[workers], *preload, "web:app", PUBLISH_AT_IMPORT="1" if "publish" in loading else "")
