@@ -86,6 +86,16 @@ def test_many_threads_publish_at_once_and_each_keeps_its_order(gcp_sync_bus):
     assert list(seen.values()) == [list(range(10))] * 16
 
 
+def test_flush_waits_for_another_threads_publish(service):
+    with connect_sync("gcp://p", emulator_host=service.host) as bus, ThreadPoolExecutor(1) as thread:
+        bus.init("jobs", "workers")
+        service.faults.delay("Publish", 0.3)
+        thread.submit(bus.publish, "jobs", step())
+        block_until(lambda: service.count("Publish"))
+        bus.flush()
+        assert len(service.messages("projects/p/subscriptions/jobs-workers")) == 1
+
+
 def test_an_error_is_raised_in_the_caller(bus):
     with pytest.raises(InvalidEventError, match="run_id"):
         bus.publish("jobs", {"type": "step"})
