@@ -24,7 +24,7 @@ NO_ATTRIBUTES: Mapping[str, str] = {}
 
 def read(message: Proto, receipt: Any = None, attempt: int = 0) -> Message:
     known_as = message_id = message.message_id
-    since = published_at = time_of(message.publish_time)
+    since = published_at = time_of((time := message.publish_time).seconds, time.nanos)
     attributes = NO_ATTRIBUTES
     if given := message.attributes:
         attributes = {name: given[name] for name in given}
@@ -37,9 +37,9 @@ def read(message: Proto, receipt: Any = None, attempt: int = 0) -> Message:
     return Message(message.data, known_as, attributes, key, since, receipt, attempt, None, serial)
 
 
-def time_of(timestamp: Proto) -> datetime:
+def time_of(seconds: int, nanos: int) -> datetime:
     """Protobuf's own conversion costs four times as much."""
-    return datetime.fromtimestamp(timestamp.seconds + timestamp.nanos // 1000 / 1e6, UTC)
+    return datetime.fromtimestamp(seconds + nanos // 1000 / 1e6, UTC)
 
 
 def deliver(inbox: Inbox, source: Source, arrivals: Iterable[tuple[Proto, int, Any]]) -> list[Message]:

@@ -4,10 +4,11 @@ Protobuf merges the occurrences of a field that is declared once, and joins the 
 `received_messages` declared once and all inside it repeated, the parser itself gathers each field into a column.
 """
 
+from collections.abc import Iterable, Mapping
 from itertools import repeat
 from typing import Any
 
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format, timestamp_pb2
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 
 from ...transport import Message
 from . import messages, protos
@@ -29,10 +30,20 @@ message_type {
 message_type {
   name: "Messages"
   field { name: "bodies" number: 1 label: LABEL_REPEATED type: TYPE_BYTES }
-  field { name: "attributes" number: 2 label: LABEL_REPEATED type: TYPE_BYTES }
+  field { name: "attributes" number: 2 type_name: "Attributes" }
   field { name: "ids" number: 3 label: LABEL_REPEATED type: TYPE_STRING }
-  field { name: "times" number: 4 label: LABEL_REPEATED type: TYPE_BYTES }
+  field { name: "times" number: 4 type_name: "Times" }
   field { name: "keys" number: 5 label: LABEL_REPEATED type: TYPE_STRING }
+}
+message_type {
+  name: "Attributes"
+  field { name: "names" number: 1 label: LABEL_REPEATED type: TYPE_STRING }
+  field { name: "values" number: 2 label: LABEL_REPEATED type: TYPE_STRING }
+}
+message_type {
+  name: "Times"
+  field { name: "seconds" number: 1 label: LABEL_REPEATED type: TYPE_INT64 }
+  field { name: "nanos" number: 2 label: LABEL_REPEATED type: TYPE_INT32 }
 }
 message_type {
   name: "Properties"
@@ -49,6 +60,9 @@ def _columns_class() -> Any:
 
 
 _Columns = _columns_class()
+
+_ASKING_FOR_MORE = (messages.ID, messages.CREATED_AT, messages.REDRIVE_GROUP)
+"""The attributes that change how a message is read, or by whom."""
 
 
 class Response:
@@ -78,12 +92,24 @@ class Response:
         """
         received, count = self._columns.received, len(self)
         columns = received.messages
-        required, optional = (columns.bodies, columns.ids, columns.times), (columns.keys, received.attempts)
-        if columns.attributes or any(len(column) != count for column in (*required, *filter(None, optional))):
+        seconds, nanos = columns.times.seconds, columns.times.nanos
+        present = columns.bodies, columns.ids, seconds, nanos, *filter(None, (columns.keys, received.attempts))
+        if any(len(column) != count for column in present):
             return None
-        stamps = columns.times[:]
-        known = {stamp: messages.time_of(timestamp_pb2.Timestamp.FromString(stamp)) for stamp in set(stamps)}
-        ids, times = columns.ids[:], list(map(known.__getitem__, stamps))
+        if (attributes := _attributes(columns.attributes.names[:], columns.attributes.values[:], count)) is None:
+            return None
+        ids, times = columns.ids[:], list(map(messages.time_of, seconds[:], nanos[:]))
         keys, attempts = columns.keys[:] or repeat(None), received.attempts[:] or repeat(0)
-        fields = columns.bodies[:], ids, repeat(messages.NO_ATTRIBUTES), keys, times, received.ack_ids[:], attempts
+        fields = columns.bodies[:], ids, attributes, keys, times, received.ack_ids[:], attempts
         return list(map(Message, *fields, repeat(None), zip(ids, times, strict=True)))
+
+
+def _attributes(names: list[str], values: list[str], count: int) -> Iterable[Mapping[str, str]] | None:
+    """No message has a name twice, so they all have the same names if there are `count` of each."""
+    if not names:
+        return repeat(messages.NO_ATTRIBUTES)
+    distinct = set(names)
+    if not len(distinct) * count == len(names) == len(values) or not distinct.isdisjoint(_ASKING_FOR_MORE):
+        return None
+    pairs = [zip(names, values, strict=True)] * len(distinct)  # one iterator, from which each message takes its share
+    return map(dict, zip(*pairs, strict=True))
