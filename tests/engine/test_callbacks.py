@@ -290,6 +290,6 @@ async def test_callbacks_that_never_wait_let_the_loop_run_between_their_turns(mo
     monkeypatch.setattr(member, "monotonic", lambda: clock[0])
     async with EventEmitterPubSub() as bus:
         await bus.subscribe("t", step)
-        await bus.publish_many("t", [event()] * 100)
+        await bus.publish_many("t", [{"type": "step", "run_id": "r"}] * 100)
         await spin()
     assert max(Counter(seen).values()) <= 6
