@@ -1,10 +1,11 @@
 """Literal samples of all that is stored, which must stay readable, and what other programs write."""
 
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import pytest
+from msgspec import msgpack
 
-from gcp_pubsub import Event, InvalidEventError, Reject
+from gcp_pubsub import Event, EventEmitterPubSub, InvalidEventError, RedisServerCache, Reject, with_caching
 from gcp_pubsub.backends.redis.keys import Keyspace
 from gcp_pubsub.testing.contract.listeners import Listener
 from tests.redis_streams.steps import calls, listen, publish, settled
@@ -171,3 +172,60 @@ async def test_a_non_event_is_reported_and_parked_with_its_bytes(make_bus, topic
     assert await bus.redrive(topic, "g") == 0
     assert [(dead.id, dead.event, dead.raw) for dead in await bus.dead_letters(topic, "g")] == [(entry_id, None, raw)]
     assert await bus.discard(topic, "g", [entry_id]) == 1
+
+
+async def test_what_attributes_a_format_and_a_delay_write(make_bus, topic, redis, stream):
+    bus = make_bus()
+    await bus.publish(topic, EVENT, attributes={"region": "eu"})
+    foreign = await bus.publish(topic, {"data": [1]}, format="json")
+    await bus.publish(topic, EVENT, at=(at := datetime.now(UTC).replace(microsecond=0) + timedelta(days=1)))
+    assert [entry for _, entry in await redis.xrange(stream)] == [
+        {**ENTRY, "attributes": '{"region":"eu"}'},
+        {"event": "[1]", "index": "1", "format": "json", "id": foreign.id},
+    ]
+    timers = await redis.zrange(f"{{{stream}}}:timers", 0, -1, withscores=True)
+    assert timers == [("0000000000000001", at.timestamp() * 1000)]
+
+
+async def test_a_stored_timer_fires(make_bus, topic, redis, stream):
+    await redis.zadd(f"{{{stream}}}:timers", {"0000000000000001": 1767323045000})
+    await redis.hset(f"{{{stream}}}:delayed", "0000000000000001", msgpack.encode([JSON, ["run", "run-1"]]))
+    listener = await listen(make_bus(), topic)
+    await calls(1, listener)
+    assert listener.events == [EVENT]
+
+
+async def test_stored_samples_can_be_trimmed_and_replay_past_the_holes(make_bus, topic, redis, stream, errors):
+    for index in range(5):
+        run = f"run-{index % 2}"
+        body = JSON.replace("run-1", run).replace("id-1", f"id-{index}")
+        await redis.xadd(stream, {"event": body, "index": index, "run": run}, f"5-{index}")
+    await redis.hset(f"{{{stream}}}:log", mapping={"next": "5", "max_length": "10000", "epoch": "1767323045.1"})
+    bus, listener = make_bus(), Listener()
+    await bus.trim_topic(topic, "run-0")
+    await bus.subscribe_with_replay(topic, listener)
+    await publish(bus, topic, [5])
+    await calls(3, listener)
+    assert ([event.index for event in listener.events], await redis.xlen(stream), errors) == ([1, 3, 5], 3, [])
+
+
+@pytest.mark.parametrize(("length", "emptied"), [(10, True), (2000, False)])
+async def test_a_stored_cache_can_be_trimmed_and_replays_past_the_holes(redis, redis_url, errors, length, emptied):
+    stem, listener, kept = "pubsub:run.1:{02eaa322}", Listener(), list(range(1, length - 1))
+    async with redis.pipeline() as stored:
+        stored.hset(f"{stem}:counter", mapping={"epoch": "0f", "next": length})
+        for index in range(length):
+            body = JSON.replace("run-1", "kept" if index in kept else "over").replace("id-1", f"id-{index}")
+            stored.xadd(f"{stem}:events", {"event": body}, f"{index}-1")
+        await stored.expire(f"{stem}:events", 100).execute()
+    async with with_caching(EventEmitterPubSub(on_error=errors.append), RedisServerCache(redis_url)) as bus:
+        try:
+            await bus.trim_topic("run.1", "over")
+            assert ((await redis.xrange(f"{stem}:events", count=1))[0][1]["event"] == "") == emptied
+            assert (await redis.xlen(f"{stem}:events"), 0 < await redis.ttl(f"{stem}:events") <= 100) == (length, True)
+            await bus.subscribe_with_replay("run.1", listener)
+            await publish(bus, "run.1", ["last"])
+            await until(lambda: "last" in listener.data)
+        finally:
+            await bus.clear_topic("run.1")
+    assert ([event.index for event in listener.events], errors) == ([*kept, length], [])

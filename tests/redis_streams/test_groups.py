@@ -178,3 +178,16 @@ async def test_a_lost_reply_neither_loses_nor_repeats_an_event(make_bus, topic, 
 async def test_a_group_named_like_a_private_one_is_refused(make_bus, topic):
     with pytest.raises(ConfigurationError, match="private groups"):
         await listen(make_bus(), topic, group="__fanout-1")
+
+
+async def test_a_worker_with_another_filter_is_refused_until_the_others_have_left(make_bus, topic):
+    first, second = make_bus(), make_bus()
+    await listen(first, topic, group="g", filter={"region": "eu"})
+    await listen(second, topic, group="g", filter={"region": ["eu"]})
+    for other in ({"region": "us"}, None):
+        with pytest.raises(ConfigurationError, match=r'one filter.*region = "eu"'):
+            await listen(make_bus(), topic, group="g", filter=other)
+    await first.aclose(20)
+    await second.aclose(20)
+    await publish(make_bus(), topic, [0])
+    await calls(1, await listen(make_bus(), topic, group="g"))

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from ...options import check_count, check_seconds, check_type
 from ...replay.cache import PAGE_BYTES, Page
 from . import scripts
-from .client import Address, Client, Full, encode
+from .client import Address, Argument, Client, Full, encode
 from .leases import RedisLeases
 
 COUNTER_GRACE = 7 * 86_400
@@ -69,7 +69,7 @@ class RedisServerCache(RedisLeases):
         self, key: str, entries: Sequence[bytes], marks: Sequence[bytes], token: str
     ) -> tuple[int, dict[int, int]]:
         """Return the first new index, and by their places the indices of the repeats."""
-        args = (token, self._max_events, *self._lifetimes, len(entries), *entries, *marks)
+        args: tuple[Argument, ...] = (token, self._max_events, *self._lifetimes, len(entries), *entries, *marks)
         try:
             first, repeats = await self._client.run(scripts.CACHE_APPEND, _keys(key), args)
         except Full:
@@ -79,8 +79,8 @@ class RedisServerCache(RedisLeases):
 
 
 def _keys(key: str) -> list[bytes]:
-    """Name a log's four keys. They start with the prefix, for ACLs, and share a slot whatever the topic's name."""
+    """Name a log's five keys. They start with the prefix, for ACLs, and share a slot whatever the topic's name."""
     name = encode(key)
     tag = hashlib.sha256(name).hexdigest()[:8].encode()
     stem = name.replace(b"%", b"%25").replace(b"{", b"%7B")
-    return [b"%s:{%s}:%s" % (stem, tag, part) for part in (b"counter", b"events", b"tokens", b"marks")]
+    return [b"%s:{%s}:%s" % (stem, tag, part) for part in (b"counter", b"events", b"tokens", b"marks", b"holes")]

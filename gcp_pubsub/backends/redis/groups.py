@@ -7,12 +7,14 @@ from . import scripts
 from .keys import Keyspace, group_state
 
 
-async def join(keys: Keyspace, topic: str, group: str, start: int | str) -> tuple[bytes, bytes, bytes]:
-    """Create a group unless it exists. Return the server's id, the topic's epoch and the group's last seek."""
+def check_name(group: str) -> None:
     if group.startswith("__fanout-"):
         raise ConfigurationError(f"Group {group!r} is named like Mastra's private groups. Choose another name.")
-    server, epoch, last_seek = await keys.run(scripts.JOIN, topic, (), (group, start))
-    return server, epoch, last_seek
+
+
+async def create(keys: Keyspace, topic: str, group: str) -> None:
+    check_name(group)
+    await keys.run(scripts.INIT, topic, (), (group,))
 
 
 async def seek(keys: Keyspace, topic: str, group: str, to: datetime | str) -> None:

@@ -44,7 +44,7 @@ class RedisTransport(RedisLeases, Transport):
 
     async def init(self, topic: str, group: str | None) -> None:
         if group is not None:
-            await groups.join(self._keys, topic, group, "earliest")
+            await groups.create(self._keys, topic, group)
 
     async def clear(self, topic: str) -> None:
         state = [self._keys.key(topic, part) for part in GROUP_STATE]

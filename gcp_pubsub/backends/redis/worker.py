@@ -9,7 +9,8 @@ from typing import Any
 
 from msgspec import msgpack
 
-from ...errors import GapError, UnavailableError
+from ...errors import ConfigurationError, GapError, UnavailableError
+from ...filters import Filter
 from ...transport import Letter, Message, Spec, Terms, Window
 from . import entries, groups, letters, scripts
 from .client import Argument, Script
@@ -48,11 +49,19 @@ class WorkerFeed(StreamFeed):
         self._trials = Trials(spec.retry)
 
     async def open(self) -> None:
-        place = await groups.join(self._keys, self._spec.topic, self._group, self._spec.start)
-        self._server, self._epoch, last_seek = place
-        if self._joined and last_seek not in (b"", self._last_seek):
-            self._follow_seek(last_seek)
-        self._last_seek, self._joined, self._stopped = last_seek, True, False
+        groups.check_name(self._group)
+        wanted = Filter.of(self._spec.filter)
+        ours = "none" if wanted is None else wanted.text
+        reply = None
+        while reply is None:
+            reply = await self._run(scripts.JOIN, self._spec.start, ours)
+        self._server, self._epoch, theirs = reply
+        if theirs.decode() != ours:
+            raise ConfigurationError(
+                f"The workers of {self._spec} share one filter. Theirs is {theirs.decode()}, and this one's is {ours}. "
+                "Stop them first (one that was killed counts until its lease ends), or use another group."
+            )
+        self._joined, self._stopped = True, False
         self._holdings.clear()
 
     async def receive(self, max_messages: int, max_bytes: int) -> Sequence[Message]:

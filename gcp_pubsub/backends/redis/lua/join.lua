@@ -1,10 +1,11 @@
--- Creates a group unless it exists.
-local name, start = ARGV[2], ARGV[3]
-if find_group(name) then
-  open_log()
-  renew()
-else
-  local info = describe()
-  if start == 'latest' then create_group(name, '$', info.added) else create_group(name, '0', info.removed) end
+-- Enters a worker in its group, unless the live ones have another filter: each would ack what the others want.
+local start, filter = ARGV[7], ARGV[8]
+local theirs = redis.call('HGET', turns, 'filter')
+if not theirs or redis.call('ZCOUNT', workers, now(), '+inf') == 0 then theirs = filter end
+if theirs == filter then
+  open_group(group, start)
+  beat()
+  redis.call('HSET', turns, 'filter', filter)
+  keep_state()
 end
-return { server(), redis.call('HGET', log, 'epoch'), redis.call('HGET', log, 'seek:' .. name) or '' }
+return { last_seek, lost, server(), redis.call('HGET', log, 'epoch') or '', theirs }

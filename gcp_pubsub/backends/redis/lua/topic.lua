@@ -146,6 +146,19 @@ local function create_group(name, id, entries_read)
   renew()
 end
 
+-- Creates a group unless it exists.
+local function open_group(name, start)
+  local info = describe()
+  if find_group(name) then
+    open_log()
+    renew()
+  elseif start == 'latest' then
+    create_group(name, '$', info.added)
+  else
+    create_group(name, '0', info.removed)
+  end
+end
+
 local function index_of(fields)
   return fields.index and #fields.index < 16 and tonumber(fields.index:match('^%d+$')) or false
 end

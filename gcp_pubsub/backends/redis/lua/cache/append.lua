@@ -14,11 +14,13 @@ if stored_at then
   return { tonumber(stored_at), repeats }
 end
 if not first then redis.call('UNLINK', events, tokens) end -- their counter may have been evicted
-if redis.call('HSETNX', counter, 'marked', 1) == 1 then redis.call('UNLINK', marks) end -- those of an earlier epoch
+adopt()
+local read = reader()
 
 local function original_of(mark)
   local index = mark and tonumber(redis.call('ZSCORE', marks, mark))
-  return index and redis.call('XRANGE', events, index .. '-1', index .. '-1')[1] and index
+  local entry = index and redis.call('XRANGE', events, index .. '-1', index .. '-1')[1]
+  return entry and read(entry) ~= '' and index
 end
 
 local index = first or 0
@@ -40,7 +42,7 @@ redis.call('ZREMRANGEBYRANK', tokens, 0, -10001)
 redis.call('ZADD', tokens, first or 0, token)
 for _, item in ipairs(repeats) do redis.call('ZADD', tokens, item[2], token .. ' ' .. item[1]) end
 redis.call('EXPIRE', tokens, 600)
-for key, ttl in pairs({ [events] = events_ttl, [marks] = events_ttl, [counter] = counter_ttl }) do
+for key, ttl in pairs({ [events] = events_ttl, [marks] = events_ttl, [holes] = counter_ttl, [counter] = counter_ttl }) do
   if events_ttl == '0' then redis.call('PERSIST', key) else redis.call('PEXPIRE', key, ttl) end
 end
 return { first or 0, repeats }

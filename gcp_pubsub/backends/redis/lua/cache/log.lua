@@ -1,19 +1,16 @@
--- Begins every script of the cache. The entry with index N has the id N-1, and a hole has no entry.
-local counter, events, tokens, marks = unpack(KEYS)
+-- Begins every script of the cache. The entry with index N has the id N-1, and the indices have no break.
+-- A hole is an empty entry, or one that `holes` lists.
+local counter, events, tokens, marks, holes = unpack(KEYS)
 
-local function index_in(entry)
-  return tonumber(entry[1]:match('%d+'))
+-- Returns a function that gives what an entry holds.
+local function reader()
+  local has_holes = redis.call('HEXISTS', counter, 'marked') == 1 and redis.call('EXISTS', holes) == 1
+  return function(entry)
+    return has_holes and redis.call('ZSCORE', holes, entry[1]) and '' or entry[2][2]
+  end
 end
 
-local function oldest_index(past)
-  local entry = redis.call('XRANGE', events, '-', '+', 'COUNT', 1)[1]
-  return entry and index_in(entry) or past
-end
-
--- The oldest index that retention has not taken. Those from `floor` to before `edge` are holes.
-local function start_of(past)
-  local floor, edge = unpack(redis.call('HMGET', counter, 'floor', 'edge'))
-  if not edge then return past - redis.call('XLEN', events) end
-  local oldest = oldest_index(past)
-  return oldest <= tonumber(edge) and tonumber(floor) or oldest
+-- A worker of format version 1 clears only the first three keys, so the others may be of an earlier epoch.
+local function adopt()
+  if redis.call('HSETNX', counter, 'marked', 1) == 1 then redis.call('UNLINK', marks, holes) end
 end
