@@ -51,7 +51,7 @@ def unpack(page: Sequence[bytes], format: str, *, receipts: bool = False) -> lis
     for entry_id, index, attempt, size, run_size, note_size in zip(*[heads] * 6, strict=True):
         start, end = end, end + size
         body = parts[start:end]
-        key = None
+        key = "" if format == "event" and index is not False else None  # an event's run id may be empty
         if run_size:
             start, end = end, end + run_size
             key = parts[start:end].decode(errors="replace")
