@@ -14,6 +14,7 @@ from typing import Any
 
 import psutil
 
+from ..speed.remote import ENVIRONMENT, ROOT
 from .journal import Tally
 from .worker import JOURNAL, UNSTICK, Orders
 
@@ -35,7 +36,7 @@ class Crew:
         orders = json.dumps(dataclasses.asdict(self._orders) | {"blocking": blocking})
         command = [sys.executable, "-m", "benchmarks.chaos.worker", orders]
         worker = await asyncio.create_subprocess_exec(
-            *command, stdout=asyncio.subprocess.PIPE, cwd=Path(__file__).parents[2]
+            *command, stdout=asyncio.subprocess.PIPE, cwd=ROOT, env=ENVIRONMENT
         )
         self._workers[seat] = worker, blocking
         assert worker.stdout is not None

@@ -88,7 +88,8 @@ class _Run:
         runs = range(-(-self._flowing // STEPS))
         if self._plan.stuck:
             steps = [_step(len(runs), step) for step in range(self._plan.stuck)]
-            steps[0]["data"]["hangs"] = True
+            for event in steps:
+                event["data"]["stuck"] = True
             await self._bus.publish_many(TOPICS["event"], steps)
         remaining = iter(runs)
         await asyncio.gather(*(self._publish_runs(remaining) for _ in range(LIVE_RUNS)))

@@ -44,18 +44,22 @@ class Steps:
         began, data = time.time(), _data(event)
         while self._stuck(data):
             await asyncio.sleep(0.1)
-        await asyncio.sleep(random.uniform(0, self._orders.longest_step))
+        await asyncio.sleep(self._duration(data))
         self._finish(data, began)
 
     def blocking(self, event: Event) -> None:
         began, data = time.time(), _data(event)
         while self._stuck(data):
             time.sleep(0.1)
-        time.sleep(random.uniform(0, self._orders.longest_step))
+        time.sleep(self._duration(data))
         self._finish(data, began)
 
     def _stuck(self, data: dict[str, Any]) -> bool:
-        return "hangs" in data and not self._unstick.exists()
+        return "stuck" in data and not self._unstick.exists()
+
+    def _duration(self, data: dict[str, Any]) -> float:
+        """The stuck run's steps take no time, or the end would be a long wait for one after the other."""
+        return 0 if "stuck" in data else random.uniform(0, self._orders.longest_step)
 
     def _finish(self, data: dict[str, Any], began: float) -> None:
         if random.random() < self._orders.failure_rate:
