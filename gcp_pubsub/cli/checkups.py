@@ -9,8 +9,9 @@ from typing import Literal
 from grpc import StatusCode
 
 from ..backends.google.inventory import Inventory, Project, role_of, short
+from ..backends.google.names import DELETED_TOPIC
 from ..backends.google.protos import Proto
-from ..backends.google.resources import DELETED_TOPIC, SERVICE_MAX_ATTEMPTS
+from ..backends.google.resources import SERVICE_MAX_ATTEMPTS
 from ..backends.google.status import code_of
 from ..errors import AccessError, NotFoundError, PubSubError
 from .running import in_parallel

@@ -12,8 +12,8 @@ from ...callback import logger
 from ...errors import NotFoundError
 from . import protos
 from .bus import GoogleCloudPubSub
+from .names import DELETED_TOPIC, LABEL
 from .protos import Proto
-from .resources import DELETED_TOPIC, LABEL
 
 _LEAVING_PATIENCE = 8.0
 _HASH = re.compile(r"-[0-9a-f]{16}\Z")

@@ -15,9 +15,7 @@ from ...transport import Spec
 from . import comparing, owner, protos
 from .connection import Connection
 from .directory import Directory
-from .names import DELETED_TOPIC as DELETED_TOPIC
-from .names import LABEL as LABEL
-from .names import GroupPaths, Names
+from .names import LABEL, GroupPaths, Names
 from .protos import Proto
 from .status import AlreadyExistsError
 
