@@ -11,9 +11,9 @@ from .run import Plan, run
 MEMORY_TOLERANCE = 1.2
 
 PLANS = {
-    "tenth": ("Stand-in, all faults", Plan(100_000, signal_every=2)),
-    "million": ("Stand-in, all faults", Plan(1_000_000, signal_every=2)),
-    "redis": ("Redis, all faults", Plan(100_000, "redis", signal_every=1)),
+    "tenth": ("Stand-in, all faults", Plan(100_000)),
+    "million": ("Stand-in, all faults", Plan(1_000_000)),
+    "redis": ("Redis, all faults", Plan(100_000, "redis")),
     "sigterm": ("Stand-in, SIGTERM alone", Plan(100_000, sigterm_alone=True)),
 }
 COLUMNS = "Run", "Events", "kill -9", "SIGTERM", "Broker faults", "Lost", "Out of order", "Early", "Duplicated"
