@@ -6,6 +6,7 @@ from ...runtime.tasks import ErrorHook
 from ...transport import Window
 from .client import Address, Client
 from .keys import Keyspace
+from .leases import RedisLeases
 from .sender import Sender
 from .transport import RedisTransport
 
@@ -51,3 +52,4 @@ class RedisStreamsPubSub(Bus):
         sender = Sender(keys, max_length, max_backlog, publish_timeout)
         transport = RedisTransport(keys, sender, lease, Window(max_messages, max_bytes), poll_interval)
         super().__init__(transport, close_timeout=close_timeout, publish_timeout=publish_timeout, on_error=on_error)
+        self._leases = RedisLeases(keys.client, key_prefix)

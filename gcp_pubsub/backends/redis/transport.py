@@ -8,19 +8,17 @@ from ...transport import Feed, Host, Letter, Message, Spec, Stored, Transport, W
 from . import groups, letters, observer, scripts
 from .feed import PAGE, Context
 from .keys import GROUP_STATE, PARKED, PUBLISHERS_STATE, Keyspace
-from .leases import RedisLeases
 from .news import News
 from .peek import PeekFeed
 from .sender import Sender
 from .worker import WorkerFeed
 
 
-class RedisTransport(RedisLeases, Transport):
+class RedisTransport(Transport):
     name = "redis"
     delays = True
 
     def __init__(self, keys: Keyspace, sender: Sender, lease: float, window: Window, poll_interval: float) -> None:
-        super().__init__(keys.client, keys.key_prefix)
         self._keys = keys
         self._sender = sender
         self._lease = lease

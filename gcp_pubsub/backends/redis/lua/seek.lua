@@ -10,13 +10,14 @@ local function place()
   if not entry then return '0-0', info.removed end
   if not redis.call('XRANGE', stream, '(' .. entry[1], '+', 'COUNT', 1)[1] then return info.last, info.added end
   local index, oldest = index_of(record(entry[2])), oldest_index()
-  local all_numbered = index and redis.call('HGET', log, 'next') == string.format('%d', oldest + info.added - info.removed)
+  local all_numbered = index and tonumber(redis.call('HGET', log, 'next')) == oldest + info.added - info.removed
   return entry[1], all_numbered and info.removed + index - oldest + 1 or -1
 end
 
 local after, read = place()
 local has_read_some = info.first and not before(state['last-delivered-id'], info.first)
-if is_past and after == '0-0' and not has_read_some and (info.removed > 0 or not info.first) then return 'nothing kept' end
+local has_lost_some = info.removed > 0 or not info.first
+if is_past and after == '0-0' and has_lost_some and not has_read_some then return 'nothing kept' end
 
 redis.call('XGROUP', 'DESTROY', stream, group)
 redis.call('UNLINK', unpack(KEYS, OWN_KEYS))

@@ -42,7 +42,8 @@ redis.call('ZREMRANGEBYRANK', tokens, 0, -10001)
 redis.call('ZADD', tokens, first or 0, token)
 for _, item in ipairs(repeats) do redis.call('ZADD', tokens, item[2], token .. ' ' .. item[1]) end
 redis.call('EXPIRE', tokens, 600)
-for key, ttl in pairs({ [events] = events_ttl, [marks] = events_ttl, [holes] = counter_ttl, [counter] = counter_ttl }) do
+local lifetimes = { [events] = events_ttl, [marks] = events_ttl, [holes] = counter_ttl, [counter] = counter_ttl }
+for key, ttl in pairs(lifetimes) do
   if events_ttl == '0' then redis.call('PERSIST', key) else redis.call('PEXPIRE', key, ttl) end
 end
 return { first or 0, repeats }
