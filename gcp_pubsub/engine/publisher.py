@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
+from time import monotonic
 from typing import Any, Generic, TypeVar
 
 from msgspec import Struct
@@ -23,6 +24,9 @@ Packed = tuple[Hashable, Hashable | None, Payload, int]
 
 UNORDERED_REQUESTS = 4
 """How many requests a destination has in flight for what needs no order."""
+
+PACE = 0.001
+"""Each turn of the loop starts one request, and one more for each time that it took this many seconds."""
 
 MAX_REQUESTS = 256
 """Every request counts as at least this fraction of the byte cap, which so caps their number too."""
@@ -54,15 +58,15 @@ class _Ticket(Struct, gc=False):
 class _Line:
     """The publishes for one destination. It exists only while there are any."""
 
-    __slots__ = ("destination", "most_senders", "queue", "senders", "sending", "starting", "trouble")
+    __slots__ = ("destination", "most_requests", "queue", "ready", "sending", "trouble")
 
-    def __init__(self, destination: Hashable, most_senders: int) -> None:
+    def __init__(self, destination: Hashable, most_requests: int) -> None:
         self.destination = destination
-        self.most_senders = most_senders
+        self.most_requests = most_requests
         self.queue: deque[_Ticket] = deque()
         self.sending: dict[int, list[_Ticket]] = {}
-        self.senders = 0
-        self.starting = False
+        self.ready = False
+        """Whether it waits for its turn to send."""
         self.trouble: UnavailableError | None = None
 
     def unsent(self) -> list[_Ticket]:
@@ -101,6 +105,9 @@ class Publisher(Generic[Payload, Result]):
         """How many more bytes may wait in packed form."""
         self._ordered: dict[Hashable, _Line] = {}
         self._unordered: dict[Hashable, _Line] = {}
+        self._ready: deque[_Line] = deque()
+        self._starting = 0
+        self._started_at = 0.0
 
     @property
     def trouble(self) -> str | None:
@@ -157,38 +164,44 @@ class Publisher(Generic[Payload, Result]):
         if line is None:
             line = lines[destination] = _Line(destination, UNORDERED_REQUESTS if ticket.sequence is None else 1)
         line.queue.append(ticket)
-        if not line.starting and line.senders < line.most_senders:
-            self._add_sender(lines, line)
+        if not line.ready:
+            self._line_up(line)
 
-    def _add_sender(self, lines: dict[Hashable, _Line], line: _Line) -> None:
-        line.starting = True
-        line.senders += 1
-        self._runtime.spawn(self._drain(lines, line))
+    def _line_up(self, line: _Line) -> None:
+        """Have a line wait for its turn to send, if it has something to send and may."""
+        if line.queue and not line.ready and len(line.sending) < line.most_requests:
+            line.ready = True
+            self._ready.append(line)
+            if not self._starting:
+                self._start(1)
 
-    async def _drain(self, lines: dict[Hashable, _Line], line: _Line) -> None:
-        line.starting = False
+    def _start(self, count: int) -> None:
+        self._started_at = monotonic()
+        for _ in range(min(count, len(self._ready))):
+            self._starting += 1
+            self._runtime.spawn(self._take_turn(self._ready.popleft()))
+
+    async def _take_turn(self, line: _Line) -> None:
+        """Send one request. The next lines start on the loop's next turn, so that a busy loop sends fuller requests."""
+        self._starting -= 1
+        if self._ready and not self._starting:
+            self._start(1 + int((monotonic() - self._started_at) / PACE))
+        batch = self._next_batch(line.queue)
+        line.sending[id(batch)], line.ready = batch, False
+        self._line_up(line)
         try:
-            while line.queue:
-                batch = self._next_batch(line.queue)
-                if line.queue and not line.starting and line.senders < line.most_senders:
-                    self._add_sender(lines, line)
-                line.sending[id(batch)] = batch
-                await self._deliver(line, _wanted(batch))
-                self._unpack(line.sending.pop(id(batch)))
-                del batch
-                await asyncio.sleep(0)  # the callers just woken often publish again, and can share the next request
+            await self._deliver(line, _wanted(batch))
+        except asyncio.CancelledError:
+            batch += line.queue
+            line.queue.clear()
+            if unsent := _wanted(batch):
+                _fail(unsent, UnavailableError(f"A publish to {self._name(unsent)} was cut off. Try again."))
+            raise
         finally:
-            line.senders -= 1
-            if not line.senders:
-                del lines[line.destination]
-                if line.queue or line.sending:  # cancelled, and no one else is left to send them
-                    self._cut_off(line)
-
-    def _cut_off(self, line: _Line) -> None:
-        if unsent := line.unsent():
-            _fail(unsent, UnavailableError(f"A publish to {self._name(unsent)} was cut off. Try again."))
-        for tickets in (line.queue, *line.sending.values()):
-            self._unpack(tickets)
+            self._unpack(line.sending.pop(id(batch)))
+            self._line_up(line)
+            if not (line.ready or line.sending):
+                del (self._ordered if line.most_requests == 1 else self._unordered)[line.destination]
 
     def _unpack(self, tickets: Iterable[_Ticket]) -> None:
         self._room += sum([ticket.size for ticket in tickets if ticket.payload is not None])

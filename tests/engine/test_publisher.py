@@ -1,10 +1,12 @@
 """Publishes on their way to a broker."""
 
 import asyncio
+import itertools
 
 import pytest
 
 from gcp_pubsub import AccessError, UnavailableError
+from gcp_pubsub.engine import publisher
 from gcp_pubsub.engine.publisher import Publisher
 from gcp_pubsub.runtime.tasks import Runtime
 from gcp_pubsub.transport import Unreachable
@@ -105,3 +107,17 @@ async def test_publishes_wait_at_the_byte_cap_and_no_state_is_kept_for_a_run():
     await wire.publisher.flush()
     assert [outcome.result() for outcome in outcomes] == [[n] for n in range(500)]
     assert wire.publisher._lines() == []
+
+
+@pytest.mark.parametrize(("turn", "started"), [(0, 3), (0.0105, 23)])
+@virtual
+async def test_destinations_take_turns_and_a_slow_loop_starts_more_at_once(monkeypatch, turn, started):
+    clock = itertools.count(0, turn)
+    monkeypatch.setattr(publisher, "monotonic", lambda: next(clock))
+    wire = Wire()
+    outcomes = [wire.send(n, key=n) for n in range(100)]
+    await steps(3)
+    assert len(wire.requests) == started
+    outcomes.append(wire.send("late", key=99))
+    await asyncio.gather(*outcomes)
+    assert wire.requests[-1] == [99, "late"]
