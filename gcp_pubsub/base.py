@@ -11,7 +11,7 @@ from .callback import Callback, logger
 from .errors import ConfigurationError, PubSubError
 from .event import Event
 from .filters import FilterChoice
-from .formats import FormatChoice
+from .formats import FormatChoice, resolve
 from .leases import LeaseProvider, LeaseResult, hold_lease
 from .options import ReplayOptions, SubscribeOptions, check_callable, check_count, check_name, check_type
 from .stream import EventStream
@@ -72,9 +72,10 @@ class PubSub(ABC):
         If some are not confirmed, the error has them in `unsent`, ready to publish again.
         """
         check_events(events)
-        stamped = [Event.create(event) for event in events]
+        codec = resolve(options.get("format", "event"))
+        stamped = [codec.prepare(event) for event in events]
         for event in stamped:
-            event.to_json()
+            codec.encode(event)
         sent: list[Event] = []
         try:
             for event in stamped:

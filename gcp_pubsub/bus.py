@@ -1,6 +1,5 @@
 """The public face of the engine over a transport."""
 
-import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import Any, Literal, Unpack
@@ -10,6 +9,7 @@ from .callback import Callback, logger
 from .engine.engine import Engine
 from .engine.history import History
 from .engine.host import BusHost
+from .engine.inbox import hand_out
 from .engine.posting import Post, check_time
 from .engine.publisher import Publisher
 from .engine.reading import read_letter
@@ -21,7 +21,7 @@ from .options import MAX_NAME, ReplayOptions, SubscribeOptions, check_count, che
 from .reports import DeadLetter, Health
 from .runtime.failures import about, concerning
 from .runtime.tasks import ErrorHook, Runtime
-from .transport import DeadLetterStore, Log, Seeker, Stored, Transport
+from .transport import DeadLetterStore, Log, Message, Seeker, Stored, Transport
 
 
 class Bus(PubSub):
@@ -132,10 +132,11 @@ class Bus(PubSub):
         return self._send_locally(post, events) if post.local_only else self._publisher.send(events, post.pack)
 
     async def _send_locally(self, post: Post, events: Sequence[Event]) -> None:
-        for message in [post.direct(event, by_reference=self._by_reference) for event in events]:
+        def put(message: Message) -> int:
             subscriptions = [s for s in self._engine.on(post.topic) if s.members and not s.feed.defer(message)]
-            if sum(subscription.inbox.put_direct(message) for subscription in subscriptions):
-                await asyncio.sleep(0)
+            return max([subscription.inbox.put_direct(message) for subscription in subscriptions], default=0)
+
+        await hand_out([post.direct(event, by_reference=self._by_reference) for event in events], put)
 
     # Subscribing
 
@@ -226,13 +227,13 @@ class Bus(PubSub):
             if self._log is None:
                 return []
             self._runtime.enter()
-            return await History(self._runtime, self._log, self._engine.codecs).read(topic, offset, limit)
+            return await History(self._runtime, self._log, self._engine.codecs(topic)).read(topic, offset, limit)
 
     async def trim_topic(self, topic: str, run_id: str, *, keep: Callable[[Event], object] | None = None) -> None:
         async def trim() -> None:
             check_trim(run_id, keep)
             if self._log is not None:
-                await History(self._runtime, self._log, self._engine.codecs).trim(topic, run_id, keep)
+                await History(self._runtime, self._log, self._engine.codecs(topic)).trim(topic, run_id, keep)
 
         await quietly(self._runtime, topic, "trimmed", trim)
 
@@ -249,7 +250,8 @@ class Bus(PubSub):
         with concerning(topic, group):
             check_count("limit", limit)
             letters = await self._letters(topic, group).dead_letters(topic, group, limit)
-        return [read_letter(letter, self._engine.codecs) for letter in letters]
+        codecs = self._engine.codecs(topic, group)
+        return [read_letter(letter, codecs) for letter in letters]
 
     async def redrive(self, topic: str, group: str, ids: Iterable[str] | None = None) -> int:
         """Send dead letters, all by default, to that group again with their ids unchanged. Return how many.

@@ -26,15 +26,21 @@ class BatchPolicy:
         self.buffer: list[Held] = []
         self._options = options
         self._complain = complain
-        self._lossless = durable and options.overflow is None
+        self._durable = durable
         self._max_wait = _max_wait(options, durable)
         self._immediate: set[Held] = set()
         self._filling_since = 0.0
         self._released_at = -math.inf
         self._forced_through = -1
+        self._spared_through: float = -1
 
-    def add(self, held: Held, now: float) -> list[Held]:
-        """Buffer an event, and return those that overflow."""
+    @property
+    def _lossless(self) -> bool:
+        return self._options.overflow is None and (self._durable or self.buffer[0].seq <= self._spared_through)
+
+    def add(self, held: Held, now: float, spared_through: float = -1) -> list[Held]:
+        """Buffer an event, and return those that overflow. By default none does while one up to that `seq` waits."""
+        self._spared_through = spared_through
         if not self.buffer:
             self._filling_since = now
         bisect.insort(self.buffer, held, key=attrgetter("seq"))
@@ -69,7 +75,7 @@ class BatchPolicy:
 
     def take(self, now: float) -> Batch:
         """Release the buffer. What a lossless one holds beyond `max_buffer_size` stays for the next batch."""
-        count = self._options.max_buffer_size if self._lossless else len(self.buffer)
+        count = self._options.max_buffer_size if self.buffer and self._lossless else len(self.buffer)
         taken, self.buffer = self.buffer[:count], self.buffer[count:]
         self._immediate.difference_update(taken)
         self._released_at = now

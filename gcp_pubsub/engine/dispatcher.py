@@ -7,28 +7,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ..errors import AckError, PubSubError
 from ..event import Event
 from ..formats import Codec
-from ..runtime.failures import about, caused
 from ..transport import Message
 from . import complaints, retry
 from .batch import Batch
 from .complaints import Fate
-from .held import (
-    ACKING,
-    AWAY,
-    DONE,
-    NO_EVENT,
-    OPEN,
-    PARKING,
-    RETRYING,
-    TWIN,
-    WAITING,
-    Direct,
-    Held,
-    next_seq,
-)
+from .held import ACKING, AWAY, DONE, NO_EVENT, OPEN, PARKING, RETRYING, TWIN, WAITING, Direct, Held, next_seq
 from .member import Member
 from .parking import Parking
 from .receipts import Receipts
@@ -44,7 +29,7 @@ class Dispatcher:
 
     def __init__(self, scope: Scope, codec: Codec, repeats: Repeats) -> None:
         self.roster = Roster(scope, self._orphaned)
-        self.receipts = Receipts(scope, self._confirmed, self._refused)
+        self.receipts = Receipts(scope, self._confirmed, self._done)
         self.releasing = Releasing(scope, self.receipts, repeats)
         self.paused = False
         self.draining = False
@@ -85,7 +70,7 @@ class Dispatcher:
                 continue
             held.called_at = now = self._now()
             if now > held.expires_at and self._scope.spec.group is not None:
-                self.send_away(held, lapsed=True)
+                self.send_away(held)
                 continue
             held.stage = OPEN
             held.task = task
@@ -157,10 +142,11 @@ class Dispatcher:
             member.add(held)
             self.fail(held, member, None)
 
-    def unstart(self, held: Held) -> None:
+    def unstart(self, member: Member) -> None:
         """Take back what a stream was offered, as if it had never been."""
-        held.close_ruling()
-        held.stage = WAITING
+        if (held := member.withdraw_offer()) is not None:
+            held.close_ruling()
+            held.stage = WAITING
 
     def settle_batch(self, member: Member, batch: Batch) -> None:
         for held in batch.kept:
@@ -201,7 +187,11 @@ class Dispatcher:
     def delay(self, held: Held, seconds: float) -> None:
         """Sit out the rest of a retry's delay that began at another worker."""
         held.stage = RETRYING
-        held.set_timer(self._runtime, seconds, self._call_again)
+        held.set_timer(self._runtime, seconds, self.call_again)
+
+    def call_again(self, held: Held) -> None:
+        held.stage, held.failed = WAITING, False
+        self.roster.requeue(held)
 
     # Failures
 
@@ -230,16 +220,11 @@ class Dispatcher:
         self.releasing.refuse(held)
         self._forget(held)
 
-    def hasten(self, held: Held, seconds: float) -> None:
-        """Take that many seconds off a delay that is sat out in process."""
-        if held.timer is not None:
-            held.set_timer(self._runtime, max(0.0, held.timer.when() - self._now() - seconds), self._call_again)
-
     # Back to the broker
 
-    def send_away(self, held: Held, *, lapsed: bool = False) -> None:
+    def send_away(self, held: Held) -> None:
         """Release an event, which keeps its place in its run."""
-        self._release(held, lapsed=lapsed)
+        self._release(held)
         if held.member is not None and held.member.gate is not None:
             held.member.gate.policy.discard(held)
         held.stage = AWAY
@@ -255,7 +240,10 @@ class Dispatcher:
         held.size = len(held.message.body)
         self._ledger.away -= 1
         self._ledger.bytes += held.size
-        self._call_again(held)
+        if held.message.delay:
+            self.delay(held, held.message.delay)
+        else:
+            self.call_again(held)
 
     def stop_expecting(self, held: Held) -> None:
         """Give up the place of a released event. Those behind it are released too, for the broker to put in order."""
@@ -317,12 +305,8 @@ class Dispatcher:
         if self.releasing.via_broker(held):
             held.set_timer(self._runtime, 0 if scope.feed.terms.retries == "broker" else delay, self.send_away)
         else:
-            held.set_timer(self._runtime, delay, self._call_again)
+            held.set_timer(self._runtime, delay, self.call_again)
         self.roster.moved_on(held.member, held)
-
-    def _call_again(self, held: Held) -> None:
-        held.stage, held.failed = WAITING, False
-        self.roster.requeue(held)
 
     def _park(self, held: Held, reason: str, member: Member | None) -> None:
         hooked = (other for other in self.roster.members if other.settings.on_dead_letter is not None)
@@ -378,16 +362,6 @@ class Dispatcher:
         self._ledger.bytes -= size
         self._repeats.retire(acked, size)
 
-    def _refused(self, held: Held, refusal: PubSubError) -> bool:
-        ruling, spec, event = held.ruling, self._scope.spec, held.event
-        heard = ruling is not None and ruling.waiting > 0
-        held.acked_at = None if heard else math.inf  # a callback that hears of it counts on getting the event again
-        if ruling is not None:
-            error = AckError(f"The ack of event {event.id!r} on {spec} failed. {refusal}")
-            ruling.refusal = about(caused(error, refusal), spec.topic, spec.group, event)
-        self._done(held)
-        return heard
-
     def _done(self, held: Held) -> None:
         held.stage, held.ruling = DONE, None
         del self._ledger.held[held.key]
@@ -413,8 +387,8 @@ class Dispatcher:
         """Whether the transport takes it back, or parks it."""
         return self._scope.spec.group is not None and not held.local
 
-    def _release(self, held: Held, *, lapsed: bool = False) -> None:
-        self.releasing.release(held, lapsed=lapsed)
+    def _release(self, held: Held) -> None:
+        self.releasing.release(held)
         self._forget_twins(held)
 
     def _forget_twins(self, held: Held) -> None:

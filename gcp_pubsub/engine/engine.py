@@ -7,7 +7,7 @@ from typing import Any
 
 from ..callback import Callback, logger, name_of
 from ..errors import ClosedError, ConfigurationError, PubSubError
-from ..formats import Codec
+from ..formats import Codec, named
 from ..options import check_name, check_seconds
 from ..reports import Health
 from ..runtime import signals
@@ -28,8 +28,8 @@ class Engine:
     def __init__(self, runtime: Runtime, outlets: Sequence[Outlet], close_timeout: float) -> None:
         check_seconds("close_timeout", close_timeout, zero=True)
         self.runtime = runtime
-        self.codecs: dict[str, Codec] = {}
-        """The formats that have been subscribed with, by which their dead letters can be read."""
+        self._codecs: dict[str, dict[str | None, Codec]] = {}
+        """By topic and group, each `Format` that has been subscribed with."""
         self._outlets = list(outlets)
         self._close_timeout = close_timeout
         self._topics: dict[str, list[Subscription]] = {}
@@ -49,6 +49,11 @@ class Engine:
 
     def all(self) -> list[Subscription]:
         return [*(subscription for topic in self._topics.values() for subscription in topic), *self._retired]
+
+    def codecs(self, topic: str, group: str | None = None) -> dict[str, Codec]:
+        """Return the `Format`s that read what a topic has stored, by name. Of two with one name, that group's."""
+        known = self._codecs.get(topic, {})
+        return {codec.name: codec for codec in (*known.values(), known.get(group)) if codec is not None}
 
     def add_outlet(self, outlet: Outlet) -> None:
         """Put a stage ahead of the others, whichever way the bus comes to be flushed or closed."""
@@ -229,7 +234,8 @@ class Engine:
             subscription = Subscription(self.runtime, self, topic, settings, attach)
             subscription.pause(self._all_paused != (topic in self._exempt))
             self._topics.setdefault(topic, []).append(subscription)
-            self.codecs[settings.format.name] = settings.format
+            if named(settings.format.name) is None:
+                self._codecs.setdefault(topic, {})[settings.group] = settings.format
         return subscription, subscription.join(caller)
 
     def _shared(self, topic: str, settings: Settings) -> Subscription | None:

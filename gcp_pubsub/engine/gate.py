@@ -28,7 +28,7 @@ class Gate:
 
     def add(self, held: Held) -> list[Held]:
         """Buffer an event, and return those that overflow. Call `check` next."""
-        return self.policy.add(held, self._loop.time())
+        return self.policy.add(held, self._loop.time(), self._scope.ledger.paused_through)
 
     def force(self, seq: int) -> None:
         self.policy.force(seq)

@@ -102,6 +102,8 @@ class Held(Struct, eq=False, gc=False):
     twins: "tuple[Held, ...]" = ()
     namesakes: "tuple[Held, ...]" = ()
     """Earlier messages with its event's id, the latest first."""
+    repeat: bool = False
+    """Whether it was found to repeat one of them."""
     given_up: bool = False
     """Whether it is acked unhandled. Another copy of it, such as a redrive, is then no repeat."""
     fingerprint: int | None = None
@@ -119,6 +121,11 @@ class Held(Struct, eq=False, gc=False):
     def started(self) -> bool:
         """Whether its call runs, or what the call leads to is still open."""
         return self.task is not None or self.stage is OPEN or self.stage is PARKING
+
+    @property
+    def awaited(self) -> bool:
+        """Whether someone waits for the broker's answer to its ack."""
+        return self.ruling is not None and self.ruling.waiting > 0
 
     @property
     def local(self) -> bool:

@@ -10,7 +10,7 @@ from ..stream import QUEUE_EVENTS
 from ..transport import Message, Window
 from .admission import Admission
 from .dispatcher import Dispatcher
-from .held import OPEN, PARKING, RETRYING, UNSTARTED, WAITING, Held
+from .held import OPEN, PARKING, RETRYING, UNSTARTED, WAITING
 from .renewal import Renewal
 from .repeats import MOMENT, Repeats
 from .scope import Scope
@@ -23,6 +23,9 @@ TICK = 1.0
 CROWD = 256
 CROWD_BYTES = 2**24
 """A publisher that never waits yields to the loop each time this many events have arrived, or past these bytes."""
+
+SOON, NOW = 1, 2
+"""When a publisher in this process should yield: after all its messages, or before its next, which might be dropped."""
 
 
 class End(Protocol):
@@ -38,7 +41,6 @@ class SubscriptionInbox:
         self._ledger = scope.ledger
         self._ended = ended
         self._takes_all = settings.filter is None
-        self._batches = settings.batch is not None
         self._repeats = Repeats(settings.format.decode)
         self.dispatcher = Dispatcher(scope, settings.format, self._repeats)
         self._renewal = Renewal(scope, self.dispatcher.receipts.renew, blocked)
@@ -58,14 +60,18 @@ class SubscriptionInbox:
                 if member.gate is not None:
                     member.gate.check()  # the events that would fill its batch cannot come
 
-    def put_direct(self, message: Message) -> bool:
-        """Take a message from a publisher in this process, and return whether that should now yield to the loop."""
+    def put_direct(self, message: Message) -> int:
+        """Take a message from a publisher in this process, and return when that should yield to the loop, or 0."""
         ledger = self._ledger
         if ledger.undecoded and self._takes_all and len(ledger.held) < QUEUE_EVENTS and ledger.bytes < CROWD_BYTES:
             ledger.append(message)  # the usual case, in short: the member was woken for those before it
-            return ledger.received % CROWD == 0
-        self.put((message,))
-        return ledger.received % CROWD == 0 or self._batches or ledger.bytes >= CROWD_BYTES
+        else:
+            self.put((message,))
+            if self.dispatcher.roster.batches or ledger.bytes >= CROWD_BYTES:
+                return NOW
+        if ledger.received % CROWD:
+            return 0
+        return SOON if len(ledger.held) < QUEUE_EVENTS // 2 else NOW
 
     @property
     def vacancy(self) -> Window:
@@ -74,7 +80,7 @@ class SubscriptionInbox:
     @property
     def capacity(self) -> int | None:
         members = self.dispatcher.roster.members
-        if any(member.gate is not None for member in members):
+        if self.dispatcher.roster.batches:
             return None
         heads = [lane[0] for member in members for lane in member.lanes.values()]
         if not any(member.ordered for member in members):
@@ -117,7 +123,7 @@ class SubscriptionInbox:
     def forget(self) -> None:
         """Take nothing that comes from now on for a repeat."""
         self._repeats.forget()
-        self.dispatcher.releasing.returns.forget()
+        self.dispatcher.releasing.forget()
 
     async def wait_for(self, message: Message) -> None:
         members = self.dispatcher.roster.everyone
@@ -126,7 +132,7 @@ class SubscriptionInbox:
 
     def revoke(self, message: Message) -> None:
         self.admission.decode_all()
-        held = self._holder(message)
+        held = self._ledger.held.get(_serial(message))
         if held is None:
             return
         if held.task is not None:
@@ -144,9 +150,6 @@ class SubscriptionInbox:
         self._ticking = True
         if self._timer is not None:
             self._timer.cancel()
-
-    def _holder(self, message: Message) -> Held | None:
-        return self._ledger.held.get(_serial(message))
 
     def _tick_in(self, seconds: float, *, ticking: bool) -> None:
         if self._timer is not None:
@@ -166,8 +169,19 @@ class SubscriptionInbox:
             self._tick_in(TICK, ticking=True)
         elif self._repeats.recent or self._repeats.older:
             self._tick_in(MOMENT, ticking=False)
-        if not self.dispatcher.paused:
-            self.stalls.check()
+        self.stalls.check()
+
+
+async def hand_out(messages: Sequence[Message], put: Callable[[Message], int]) -> None:
+    """Give messages to `put_direct`s. Yield in between only if that is urgent, since another publish could overtake."""
+    pace = 0
+    for message in messages:
+        pace |= put(message)
+        if pace & NOW:
+            pace = 0
+            await asyncio.sleep(0)
+    if pace:
+        await asyncio.sleep(0)
 
 
 def _serial(message: Message) -> object:

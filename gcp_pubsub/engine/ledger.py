@@ -20,6 +20,8 @@ class Ledger:
         """The latest arrivals, which stay bytes until a call is about to start."""
         self.stuck: list[deque[Held]] = []
         """The lanes whose followers do not count against the window's messages."""
+        self.paused_through: float = -1
+        """The events up to this `seq` may have piled up in a pause, and so do not overflow a batch."""
         self.bytes = 0
         self.away = 0
         self.received = self.acked = self.retried = self.parked = self.dropped = self.skipped = 0

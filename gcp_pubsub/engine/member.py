@@ -83,7 +83,9 @@ class Member:
     @property
     def starved(self) -> bool:
         """Whether it would call an event of another run, if there were one."""
-        return self.gate is None and self.lent is None and not self.queue and len(self.running) < self._slots
+        if self._moves.paused or self.lent is not None or (self.gate is not None and self.gate.policy.buffer):
+            return False
+        return not self.queue and len(self.running) < self._slots
 
     def stalled(self, *, flushers_wait: bool) -> bool:
         """Whether no further call can start until a resume, a stream's next step, or a callback's end of `flush`."""
@@ -94,7 +96,7 @@ class Member:
     def add(self, held: Held) -> None:
         """Take an event, behind the earlier ones of its run."""
         held.member = self
-        if self.ordered:
+        if self.ordered or self.left:  # one that has left is only given what must wait for a call of its own
             self.join_lane(held)
         if held.stage is WAITING:
             self.offer(held)
@@ -119,6 +121,14 @@ class Member:
             self.warn_once("has a full batch buffer, so events are dropped. Raise max_buffer_size.")
             self._moves.drop(dropped)
         self.gate.check()
+
+    def withdraw_offer(self) -> Held | None:
+        """Put what its stream has been offered back at the front of the queue, and return it."""
+        held, self.lent = self.lent, None
+        if held is not None and self.reader is not None:
+            self.reader.offers.clear()
+            self.queue.appendleft(held)
+        return held
 
     def remove(self, held: Held) -> None:
         """Let go of an event, so that its run goes on. Its entry in the queue is skipped when reached."""

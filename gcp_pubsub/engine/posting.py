@@ -16,7 +16,7 @@ from ..event import Event
 from ..formats import Codec
 from ..options import check_seconds, check_type
 from ..transport import Message, Stored, Transport
-from .held import Direct, next_seq
+from .held import Direct, calling, next_seq
 from .publisher import Packed
 
 MAX_DELAY = timedelta(days=30).total_seconds()
@@ -116,9 +116,15 @@ class Post(Struct, frozen=True, gc=False):
 
     def _encode(self, event: Event) -> Message:
         message = self.codec.encode(event)
-        if self.due is not None and self.codec is formats.EVENT:
+        if self.due is not None and (self.codec is formats.EVENT or _is_being_handled(event)):
             message = replace(message, attributes={**message.attributes, DUE: repr(self.due)})
         return replace(message, topic=self.topic, format=self.codec.name, due=self.due)
+
+
+def _is_being_handled(event: Event) -> bool:
+    """Another's format gets no attribute of ours, unless it would be skipped as a repeat without."""
+    held = calling.get()
+    return held is not None and held.event.id == event.id
 
 
 def pack_message(transport: Transport, message: Message) -> Packed[Message]:

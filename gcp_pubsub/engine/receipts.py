@@ -1,6 +1,7 @@
 """Acks, releases and lease renewals on their way to the broker."""
 
 import asyncio
+import math
 import sys
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from itertools import groupby
@@ -10,7 +11,7 @@ from typing import NamedTuple, TypeVar
 from msgspec.structs import replace
 
 from ..errors import AckError, PubSubError, UnavailableError
-from ..runtime.failures import as_pubsub_error, caused, is_own_cancellation
+from ..runtime.failures import about, as_pubsub_error, caused, is_own_cancellation
 from ..runtime.waiting import Signal, backoff
 from ..transport import Message
 from .held import ACKING, AWAY, DONE, Held
@@ -21,6 +22,9 @@ OUTAGE_PATIENCE = 60.0
 
 REFUSAL_PATIENCE = 600.0
 """The same for an ack that is refused in passing, as one is until the earlier events of its ordering key are acked."""
+
+DEADLOCK_PATIENCE = 10.0
+"""The same, if that earlier event may have arrived later, and be waiting for the very call that awaits this ack."""
 
 T = TypeVar("T")
 _by_seq = attrgetter("seq")
@@ -39,12 +43,11 @@ class Receipts:
     """Sends one request at a time, acks first.
 
     An ordered broker repeats whatever follows a released event, and a renewal that overtook a release would undo it.
-    `confirmed` is told of the acks that the broker took. `refused` is told of each other one, and returns whether a
-    callback hears of it.
+    `confirmed` is told of the acks that the broker took. `refused` is told of each other one.
     """
 
     def __init__(
-        self, scope: Scope, confirmed: Callable[[Sequence[Held]], None], refused: Callable[[Held, PubSubError], bool]
+        self, scope: Scope, confirmed: Callable[[Sequence[Held]], None], refused: Callable[[Held], None]
     ) -> None:
         self._scope = scope
         self._feed = scope.feed
@@ -82,7 +85,7 @@ class Receipts:
         self._superseded.add(held)
         self.hurry()
 
-    def release(self, held: Held, not_before: float, *, lapsed: bool = False) -> None:
+    def release(self, held: Held, not_before: float, *, lapsed: bool) -> None:
         if self.stopped:
             return
         message = replace(held.message, attempt=held.attempt)
@@ -110,6 +113,7 @@ class Receipts:
         # What an observer has not acked ends with its subscription, so it cannot come again.
         lost = dict.fromkeys(unsent, PubSubError("The subscription was closed first."))
         self._give_up_acks(lost, quietly=self._scope.spec.group is None)
+        self._acks, self._releases, self._renewals, self._superseded, self.doubted = [], [], [], set(), {}
         self._scope.progress.notify()
 
     def _start(self) -> None:
@@ -180,6 +184,8 @@ class Receipts:
         for held in batch:
             refusal = refusals.get(held)
             passing = isinstance(refusal, UnavailableError) and now < self.doubted.setdefault(held, now + patience)
+            if passing and patience == REFUSAL_PATIENCE and self.doubted[held] - now < patience - DEADLOCK_PATIENCE:
+                passing = not self._may_wait_for_itself(held)
             if passing or held in self._superseded:
                 self._acks.append(held)
                 self._patience = -1  # the next ack may be the one that this one waits for
@@ -192,10 +198,24 @@ class Receipts:
         self._give_up_acks(lost)
         return taken
 
+    def _may_wait_for_itself(self, held: Held) -> bool:
+        """Whether its ack is awaited, and the unhandled events of its ordering key are all behind it."""
+        if not held.awaited or held.message.key is None:
+            return False
+        records = self._scope.ledger.held.values()
+        others = [other for other in records if other.message.key == held.message.key and other.stage is not ACKING]
+        return bool(others) and all(other.head is held or other.seq > held.seq for other in others)
+
     def _give_up_acks(self, lost: Mapping[Held, PubSubError], *, quietly: bool = False) -> None:
-        unheard = [refusal for held, refusal in lost.items() if not self._refused(held, refusal)]
+        spec, unheard = self._scope.spec, [refusal for held, refusal in lost.items() if not held.awaited]
+        for held, refusal in lost.items():
+            held.acked_at = None if held.awaited else math.inf  # a callback that hears of it counts on getting it again
+            if held.ruling is not None:
+                error = AckError(f"The ack of event {held.event.id!r} on {spec} failed. {refusal}")
+                held.ruling.refusal = about(caused(error, refusal), spec.topic, spec.group, held.event)
+            self._refused(held)
         if unheard and not quietly:
-            message = f"{len(unheard)} ack(s) on {self._scope.spec} failed, so the events may come again. {unheard[0]}"
+            message = f"{len(unheard)} ack(s) on {spec} failed, so the events may come again. {unheard[0]}"
             self._scope.report(caused(AckError(message), unheard[0]))
 
     async def _send_releases(self) -> bool:

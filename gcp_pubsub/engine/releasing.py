@@ -3,7 +3,7 @@
 from ..errors import MAX_RETRY_AFTER
 from ..transport import Message
 from . import retry
-from .held import RETRYING, Held
+from .held import RETRYING, WAITING, Held
 from .receipts import Receipts
 from .repeats import Repeats, Returns
 from .scope import Scope
@@ -32,7 +32,7 @@ class Releasing:
         in_group = self._scope.spec.group is not None
         return held.message.receipt is not None and in_group and self._scope.feed.terms.retries != "here"
 
-    def release(self, held: Held, *, lapsed: bool) -> None:
+    def release(self, held: Held) -> None:
         now = self._scope.runtime.loop.time()
         key = held.message.key or held.event.run_id
         not_before = self._delayed.get(key, now)
@@ -40,7 +40,7 @@ class Releasing:
             not_before = held.timer.when()
             if self._scope.spec.ordered or self._scope.feed.terms.withholds_runs:
                 self._delayed[key] = not_before
-        self._send(held, max(now, not_before), lapsed)
+        self._send(held, max(now, not_before), lapsed=held.stage is WAITING and now > held.expires_at)
 
     def is_early(self, message: Message) -> bool:
         """Whether it comes while an event of its key that was released with a delay has yet to."""
@@ -55,11 +55,15 @@ class Releasing:
         if held.message.receipt is not None:
             self.returns.note(held)
 
+    def forget(self) -> None:
+        self.returns.forget()
+        self._delayed.clear()
+
     def tidy(self) -> None:
         now = self._scope.runtime.loop.time()
         self._delayed = {key: until for key, until in self._delayed.items() if until > now}
 
-    def _send(self, held: Held, not_before: float, lapsed: bool) -> None:
+    def _send(self, held: Held, not_before: float, *, lapsed: bool) -> None:
         terms = self._scope.feed.terms
         if terms.withholds_runs:
             patience = MAX_RETRY_AFTER if terms.retries == "broker" else KEEP_PLACE

@@ -67,13 +67,14 @@ class Repeats:
         self._kept[-1] += done
         self._kept_bytes += size + _OVERHEAD * len(done)
         if self._kept_bytes > KEPT_BYTES:
-            for held in self._kept.pop(0):
+            older, latest = self._kept
+            cut = _start_of_tail(latest) if size > KEPT_BYTES else 0
+            for held in older + latest[:cut]:
                 message = held.message
                 held.fingerprint = _fingerprint(message) if message.attributes else hash(message.body)
                 held.ordering_key = message.key
                 held.message = _NO_MESSAGE
-            self._kept.append([])
-            self._kept_bytes = 0
+            self._kept, self._kept_bytes = [latest[cut:], []], 0
 
     def forget(self) -> None:
         self.recent, self.older = {}, {}
@@ -92,7 +93,8 @@ class Repeats:
         known = (latest, *latest.namesakes)
         original = self._find(held, known, now)
         if original is None or held.message.receipt is not None:
-            latest.namesakes, held.namesakes = (), known[: NAMESAKES - 1]
+            held.repeat = original is not None
+            latest.namesakes, held.namesakes = (), known if len(known) < NAMESAKES else _thinned(known)
             latest = held
         self.recent[event_id] = latest
         return original
@@ -126,6 +128,22 @@ class Repeats:
         extra = {key: value for key, value in event.extra.items() if key not in (TRACE_KEY, "time")}
         attributes = {name: value for name, value in message.attributes.items() if name != "ce-time"}
         return _canonical((event.type, event.run_id, event.data, extra, attributes))
+
+
+def _start_of_tail(done: list[Held]) -> int:
+    """Return from where on they fit `KEPT_BYTES`, but for the one that passes it."""
+    room = KEPT_BYTES
+    for cut in range(len(done) - 1, 0, -1):
+        room -= done[cut].size
+        if room < 0:
+            return cut
+    return 0
+
+
+def _thinned(known: tuple[Held, ...]) -> tuple[Held, ...]:
+    """Forget the oldest, but a copy before an original, which may still be running or be sought back."""
+    least = next((other for other in reversed(known) if other.repeat), known[-1])
+    return tuple(other for other in known if other is not least)
 
 
 def _is_copy(message: Message, other: Held) -> bool:

@@ -19,6 +19,8 @@ class Roster:
         """Members that have left, while calls of theirs still run or hold up their runs."""
         self.sole: Member | None = None
         """The member that gets every event, if there is just one."""
+        self.batches = False
+        """Whether a member has a batch."""
         self._ledger = scope.ledger
         self._held = scope.ledger.held
         self._progress = scope.progress
@@ -74,7 +76,7 @@ class Roster:
             if lane is not None and (len(self.members) == 1 or owner.left or lane[0] is not held):
                 owner.offer(held)
             else:
-                self._move(list(lane or [held]), after=owner)
+                self._move([other for other in lane or [held] if not other.started], after=owner)
         self.moved_on(owner, held)
 
     def moved_on(self, member: Member | None, held: Held) -> None:
@@ -96,6 +98,7 @@ class Roster:
 
     def _changed(self) -> None:
         self.sole = self.members[0] if len(self.members) == 1 and not self.departed else None
+        self.batches = any(member.gate is not None for member in self.members)
         ordered = self.ordered
         for member in self.members:
             if ordered and not member.ordered:

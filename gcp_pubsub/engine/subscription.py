@@ -1,6 +1,7 @@
 """One feed's life from start to close, and the members that come and go meanwhile."""
 
 import asyncio
+import math
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
@@ -15,7 +16,7 @@ from ..runtime.failures import about, guarded
 from ..runtime.tasks import Runtime
 from ..runtime.waiting import Signal, backoff
 from ..transport import Feed, Spec
-from .held import ACKING, RETRYING, WAITING
+from .held import ACKING, RETRYING, WAITING, next_seq
 from .inbox import SubscriptionInbox
 from .invoking import Caller
 from .ledger import Ledger
@@ -86,12 +87,11 @@ class Subscription:
         if member.left:
             return
         self.inbox.admission.decode_all()
-        member.leave()
         if member.reader is not None:
             member.reader.end(None if self._deleted else self.error)
-            if member.lent is not None and (member.reader.offers or self.spec.group is None):
-                member.reader.offers.clear()
-                self.dispatcher.unstart(member.lent)
+            if member.reader.offers or self.spec.group is None:
+                self.dispatcher.unstart(member)
+        member.leave()
         self._roster.remove(member)
         if self.spec.group is None:
             self.joinable = False
@@ -212,6 +212,7 @@ class Subscription:
     async def _serve_members(self) -> None:
         """Run the feed while there are members, stopping it for a pause, a seek or a change of `ordered`."""
         self.was_active = self.dispatcher.draining = False
+        self.inbox.trouble(None)
         while await self._start_feed():
             await self._intent.until(lambda: not self.members or self.error or self._halted or self._reordered)
             if self.members and self.error:  # an observer still gets what had arrived when its feed ended
@@ -247,6 +248,7 @@ class Subscription:
             if self.was_active:
                 self.inbox.trouble(None)
             self.state, self.was_active = "active", True
+            self._mark_pile()
             self.progress.notify()
         return not scope.cancelled_caught
 
@@ -266,9 +268,19 @@ class Subscription:
     def _halt(self, more: int) -> None:
         self._halts += more
         self.dispatcher.paused = self._paused or self._halts > 0
+        self._mark_pile()
         for member in self.members:
+            if self.dispatcher.paused and member.reader is not None and member.reader.offers:
+                self.dispatcher.unstart(member)
             member.carry_on()
         self._notify()
+
+    def _mark_pile(self) -> None:
+        """What a pause piles up ends with what the feed puts as it starts again."""
+        if self.dispatcher.paused:
+            self.ledger.paused_through = math.inf
+        elif self.ledger.paused_through == math.inf and self.state == "active":
+            self.ledger.paused_through = next_seq()
 
     def _notify(self) -> None:
         self._intent.notify()

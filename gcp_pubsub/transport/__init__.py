@@ -4,8 +4,9 @@
 cannot add is a run's order across processes: a transport must not give a group's message to one feed while another has
 an unsettled earlier message with the same `key`.
 
-A method raises `UnavailableError` where trying again may work, and the engine does so. Every method that does I/O ends
-by itself, and may be cancelled.
+A method raises `UnavailableError` where trying again may work. The engine then repeats a send, an ack, a release, a
+renewal or a feed's restart; a first `start`, `init`, `seek` and the like raise to their caller. Every method that does
+I/O ends by itself, and may be cancelled.
 """
 
 from .feed import Feed, Inbox, Spec, Terms, Window

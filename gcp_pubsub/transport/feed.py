@@ -38,7 +38,10 @@ class Window(NamedTuple):
 
 
 class Terms(Struct, frozen=True, kw_only=True):
-    """How a feed's broker behaves. A feed may replace its terms as it learns more."""
+    """How a feed's broker behaves.
+
+    A feed may replace its terms as it learns more. Only `repeats`, and whether it has a window, are fixed at `attach`.
+    """
 
     window: Window | None = Window()
     """How much the process holds while the rest waits at the broker. `None` if nothing holds a backlog for the feed."""
@@ -104,8 +107,9 @@ class Inbox(Protocol):
 class Feed(ABC):
     """A backend's side of one subscription.
 
-    The engine calls `start` and `stop` in turn, perhaps several times, and at last `close`, even if `start` failed or
-    was cancelled. `ack`, `release`, `abandon` and `extend` come one at a time, also after `stop`.
+    The engine calls `start` and `stop` in turn, perhaps several times or never, and at last `close`. A `start` that
+    failed or was cancelled gets no `stop`. `ack`, `release`, `abandon` and `extend` come one at a time, also after
+    `stop`. Any number of calls to `park` may run beside them.
     """
 
     terms = Terms()
@@ -127,9 +131,10 @@ class Feed(ABC):
         return None
 
     async def release(self, messages: Sequence[Message]) -> None:
-        """Give these back to the group, to be put again here or elsewhere.
+        """Give these back to the group, to be put again here or elsewhere, as on a pause, a close or a retry.
 
         Each has the `attempt` that its next delivery is, and the `delay` before it. Its key's later messages wait too.
+        Those without a receipt come too. The default does nothing, so it loses what no lease brings back.
         """
         return
 
@@ -148,7 +153,7 @@ class Feed(ABC):
     def widen(self, followers: int) -> None:
         """That many messages wait behind stuck runs, and do not count against the window's `messages`.
 
-        It is said each second while there are any, for a broker that enforces the window itself.
+        It is said each second while there are any, and then once with 0, for a broker that enforces the window itself.
         """
         return
 

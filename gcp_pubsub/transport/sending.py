@@ -90,5 +90,5 @@ class Transport(ABC):
         return
 
     async def close(self) -> None:
-        """Free the connections. Every feed has been closed, or has hung."""
+        """Free the connections. Every feed has been closed, or has hung. A bus that was never used does not call it."""
         return

@@ -2,11 +2,13 @@
 
 import asyncio
 import gc
+import tracemalloc
 import weakref
 
 from gcp_pubsub import EventEmitterPubSub, GapError
 from gcp_pubsub.engine import admission, inbox
 
+from .broker import Broker
 from .clock import virtual
 from .rig import Recorder, event, send
 
@@ -39,3 +41,20 @@ async def test_a_stuck_observer_is_held_to_its_cap_and_the_other_gets_everything
             await send(bus, "x" * 1000)
         assert bus.health().subscriptions[0].held_bytes < 12_000
     assert (len(other.data), [type(error) for error in errors]) == (200, [GapError])
+
+
+@virtual
+async def test_few_bodies_are_kept_of_large_events_that_are_acked_together():
+    broker = Broker()
+    async with broker.bus() as bus:
+        await bus.subscribe("t", lambda event: None, group="g")
+        tracemalloc.start()
+        try:
+            await bus.publish_many("t", [event("x" * 100_000) for _ in range(100)])
+            stored = list(broker.queue().messages)
+            await asyncio.sleep(5)
+            for message in stored:
+                message.payload = None  # which its serial would keep alive
+            assert tracemalloc.get_traced_memory()[0] < 2_000_000
+        finally:
+            tracemalloc.stop()

@@ -1,10 +1,10 @@
 """The bus within one process."""
 
-import asyncio
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 
 from ...base import Mode
 from ...bus import Bus
+from ...engine.inbox import hand_out
 from ...engine.posting import Post
 from ...event import Event
 from ...leases import InMemoryLeases
@@ -33,15 +33,12 @@ class EventEmitterPubSub(Bus):
     def supported_modes(self) -> tuple[Mode, ...]:
         return ("pull", "push")
 
-    async def _send(self, post: Post, events: Sequence[Event]) -> None:
+    def _send(self, post: Post, events: Sequence[Event]) -> Awaitable[None]:
         """Nothing is ever on its way, so there is nothing to gather."""
         if post.local_only:
-            await self._send_locally(post, events)
-            return
+            return self._send_locally(post, events)
         messages = [post.direct(event, by_reference=True) for event in events]
         if post.due is not None:
             self._hub.timers.add(messages, post.due, post.delay)
-            return
-        for message in messages:
-            if self._hub.deliver(message):
-                await asyncio.sleep(0)
+            messages = []
+        return hand_out(messages, self._hub.deliver)

@@ -30,12 +30,12 @@ class _Backlog:
     def full(self) -> bool:
         return self._quota.full if self.inbox is None else self.inbox.admission.at_cap
 
-    def put(self, message: Message) -> bool:
+    def put(self, message: Message) -> int:
         if self.inbox is not None:
             return self.inbox.put_direct(message)
         if self._quota.admits():
             self._keep(message)
-        return False
+        return 0
 
     def take_back(self, messages: Sequence[Message]) -> None:
         """These are never refused, since they were taken once."""
@@ -134,17 +134,17 @@ class Hub(Transport):
         if not (self._topics[name].observers or self._topics[name].groups):
             del self._topics[name]
 
-    def deliver(self, message: Message) -> bool:
-        """Put a message, and return whether its publisher should let the subscribers catch up."""
+    def deliver(self, message: Message) -> int:
+        """Put a message, and return when its publisher should let the subscribers catch up, as `put_direct` does."""
         listeners = self._topics.get(message.topic)
         if listeners is None:
-            return False
-        crowded = False
+            return 0
+        pace = 0
         for inbox in listeners.observers:
-            crowded |= inbox.put_direct(message)
+            pace |= inbox.put_direct(message)
         for backlog in listeners.groups.values():
-            crowded |= backlog.put(message)
-        return crowded
+            pace |= backlog.put(message)
+        return pace
 
     async def send(self, topic: str, batch: Sequence[Message]) -> None:
         for message in batch:
