@@ -35,6 +35,10 @@ class BatchPolicy:
         self._spared_through: float = -1
 
     @property
+    def half_full(self) -> bool:
+        return len(self.buffer) * 2 >= self._options.max_buffer_size
+
+    @property
     def _lossless(self) -> bool:
         return self._options.overflow is None and (self._durable or self.buffer[0].seq <= self._spared_through)
 

@@ -67,8 +67,11 @@ class SubscriptionInbox:
             ledger.append(message)  # the usual case, in short: the member was woken for those before it
         else:
             self.put((message,))
-            if self.dispatcher.roster.batches or ledger.bytes >= CROWD_BYTES:
+            if ledger.bytes >= CROWD_BYTES:
                 return NOW
+            if self.dispatcher.roster.batches:
+                gates = [member.gate for member in self.dispatcher.roster.members if member.gate is not None]
+                return NOW if any(gate.policy.half_full for gate in gates) else SOON
         if ledger.received % CROWD:
             return 0
         return SOON if len(ledger.held) < QUEUE_EVENTS // 2 else NOW

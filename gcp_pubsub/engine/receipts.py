@@ -14,7 +14,7 @@ from ..errors import AckError, PubSubError, UnavailableError
 from ..runtime.failures import about, as_pubsub_error, caused, is_own_cancellation
 from ..runtime.waiting import Signal, backoff
 from ..transport import Message
-from .held import ACKING, AWAY, DONE, Held
+from .held import ACKING, AWAY, DONE, WAITING, Held
 from .scope import Scope
 
 OUTAGE_PATIENCE = 60.0
@@ -37,6 +37,12 @@ class _Release(NamedTuple):
     not_before: float
     lapsed: bool
     deadline: float
+
+
+def _is_behind_a_call(held: Held) -> bool:
+    """Whether it waits for one that has acked, in its run, or for the end of a batch."""
+    buffered = held.member is not None and held.member.gate is not None and not held.batched
+    return held.stage is WAITING and (buffered or held.head.stage is ACKING)
 
 
 class Receipts:
@@ -199,12 +205,12 @@ class Receipts:
         return taken
 
     def _may_wait_for_itself(self, held: Held) -> bool:
-        """Whether its ack is awaited, and the unhandled events of its ordering key are all behind it."""
+        """Whether its ack is awaited, and its ordering key's unhandled events came later or cannot start."""
         if not held.awaited or held.message.key is None:
             return False
         records = self._scope.ledger.held.values()
         others = [other for other in records if other.message.key == held.message.key and other.stage is not ACKING]
-        return bool(others) and all(other.head is held or other.seq > held.seq for other in others)
+        return bool(others) and all(other.seq > held.seq or _is_behind_a_call(other) for other in others)
 
     def _give_up_acks(self, lost: Mapping[Held, PubSubError], *, quietly: bool = False) -> None:
         spec, unheard = self._scope.spec, [refusal for held, refusal in lost.items() if not held.awaited]

@@ -268,6 +268,17 @@ async def test_a_publish_does_not_overtake_a_long_publish_many(rig, local_only):
         assert step.data == list(range(601))
 
 
+@virtual
+async def test_a_publish_does_not_overtake_a_publish_many_for_which_a_batch_has_room():
+    step = Recorder()
+    async with EventEmitterPubSub() as bus:
+        await bus.subscribe("t", step, group="g", batch=BatchOptions(max_size=10))
+        await asyncio.gather(bus.publish_many("t", map(event, range(100))), bus.publish("t", event(100)))
+        await bus.publish_many("t", map(event, range(101, 2000)))
+        await bus.flush()
+        assert step.data == list(range(2000))
+
+
 @pytest.mark.parametrize("format", ["event", "json", "cloudevents"])
 @virtual
 async def test_a_callback_may_put_its_own_event_off_in_any_format(format):

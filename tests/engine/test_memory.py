@@ -45,16 +45,18 @@ async def test_a_stuck_observer_is_held_to_its_cap_and_the_other_gets_everything
 
 @virtual
 async def test_few_bodies_are_kept_of_large_events_that_are_acked_together():
+    def free(call, stored):
+        if call == "ack":
+            stored.payload = None  # which its serial would keep alive
+
     broker = Broker()
+    broker.refuse = free
     async with broker.bus() as bus:
         await bus.subscribe("t", lambda event: None, group="g")
         tracemalloc.start()
         try:
             await bus.publish_many("t", [event("x" * 100_000) for _ in range(100)])
-            stored = list(broker.queue().messages)
             await asyncio.sleep(5)
-            for message in stored:
-                message.payload = None  # which its serial would keep alive
             assert tracemalloc.get_traced_memory()[0] < 2_000_000
         finally:
             tracemalloc.stop()
