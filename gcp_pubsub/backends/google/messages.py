@@ -7,7 +7,7 @@ from typing import Any
 
 from ...transport import Inbox, Message
 from .protos import Proto
-from .sources import Source
+from .sources import SubscriptionSource
 
 TOPIC = "gcp_pubsub.topic"
 """On a shared prefix, the topic that the message is for."""
@@ -42,7 +42,7 @@ def time_of(seconds: int, nanos: int) -> datetime:
     return datetime.fromtimestamp(seconds + nanos // 1000 / 1e6, UTC)
 
 
-def deliver(inbox: Inbox, source: Source, arrivals: Iterable[tuple[Proto, int, Any]]) -> list[Message]:
+def deliver(inbox: Inbox, source: SubscriptionSource, arrivals: Iterable[tuple[Proto, int, Any]]) -> list[Message]:
     """Put messages, each with its attempt and receipt, in an inbox, and return them. Others' redrives are skipped."""
     wanted: list[Message] = []
     group = source.redrives_for

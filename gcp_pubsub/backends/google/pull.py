@@ -16,7 +16,7 @@ from .emulation import Rewinder
 from .flow import Flow
 from .lookout import Lookout
 from .responses import Response
-from .sources import Group, Source
+from .sources import GroupSource, SubscriptionSource
 from .stream import PullStream
 
 EXACTLY_ONCE_LEASE = 60
@@ -28,7 +28,7 @@ class PullFeed(Feed):
 
     _inbox: Inbox
 
-    def __init__(self, connection: Connection, source: Source, streams: int = 1) -> None:
+    def __init__(self, connection: Connection, source: SubscriptionSource, streams: int = 1) -> None:
         config = connection.config
         self._lease = config.ack_deadline
         self.terms = Terms(window=config.window, lease=self._lease, retries="held", ack_spacing=0.02)
@@ -153,7 +153,7 @@ class PullFeed(Feed):
 
 
 class GroupFeed(PullFeed):
-    def __init__(self, connection: Connection, group: Group) -> None:
+    def __init__(self, connection: Connection, group: GroupSource) -> None:
         super().__init__(connection, group, connection.config.streams)
         self.terms = replace(self.terms, parks=not group.named)
         self._group = group

@@ -15,7 +15,7 @@ from .names import bounded
 from .protos import Proto
 from .resources import Resources
 from .responses import Response
-from .sources import Private
+from .sources import PrivateSource
 from .stream import PullStream
 
 LINGER = 60.0
@@ -55,7 +55,7 @@ class SharedPrefix:
         self._lookout: Lookout | None = None
         self._idle_timer: asyncio.TimerHandle | None = None
         self._over = False
-        self._private = Private(resources, Spec(topic=prefix, group=None))
+        self._private = PrivateSource(resources, Spec(topic=prefix, group=None))
 
     async def watch(self, topic: str, inbox: Inbox) -> None:
         if self._idle_timer is not None:

@@ -22,7 +22,7 @@ class Parker(Protocol):
     async def park(self, letter: Letter) -> None: ...
 
 
-class Source(ABC):
+class SubscriptionSource(ABC):
     """From `provide` until `close`, clearing the topic in this process ends the audience at once."""
 
     private: bool
@@ -81,7 +81,7 @@ class Source(ABC):
     async def _provide(self) -> Proto | None: ...
 
 
-class Group(Source):
+class GroupSource(SubscriptionSource):
     """A group's subscription, which outlives its readers, whether they pull or are pushed to."""
 
     private = False
@@ -121,7 +121,7 @@ class Group(Source):
         return await self._resources.ensure_group(paths, self._spec)
 
 
-class Private(Source):
+class PrivateSource(SubscriptionSource):
     """A subscription that one process reads, deletes when done, and leaves to expire if it crashes."""
 
     private = True

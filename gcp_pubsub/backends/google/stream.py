@@ -19,7 +19,7 @@ from .connection import Connection
 from .protos import Proto
 from .resources import deletion_of
 from .responses import Response
-from .sources import Source
+from .sources import SubscriptionSource
 
 HEARTBEAT = 30.0
 """The seconds between pings. A server that has answered one and then misses one has a dead stream."""
@@ -50,7 +50,9 @@ class Listener(Protocol):
 class PullStream:
     """Reads a subscription in a task of its own, and reopens the stream whenever it ends."""
 
-    def __init__(self, connection: Connection, source: Source, listener: Listener, lease: int, window: Window) -> None:
+    def __init__(
+        self, connection: Connection, source: SubscriptionSource, listener: Listener, lease: int, window: Window
+    ) -> None:
         self._connection = connection
         self._runtime = connection.runtime
         self._source = source

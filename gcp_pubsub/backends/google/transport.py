@@ -16,7 +16,7 @@ from .push.feed import PushFeed
 from .resources import Resources
 from .sender import Destination, Sender
 from .shared import SharedFeed, SharedPrefix
-from .sources import Group, Private
+from .sources import GroupSource, PrivateSource
 from .timers import Delayed, Timers
 
 
@@ -115,7 +115,7 @@ class GoogleTransport(Transport):
             await self.connection.close()
 
     def _worker(self, spec: Spec, name: str) -> Feed:
-        group = Group(self.resources, spec, None if is_named(name) else self._dead(spec.topic, name))
+        group = GroupSource(self.resources, spec, None if is_named(name) else self._dead(spec.topic, name))
         if spec.peek:
             return PeekFeed(self.connection, group)
         if self._config.push is not None:
@@ -124,7 +124,7 @@ class GoogleTransport(Transport):
 
     def _watcher(self, spec: Spec) -> Feed:
         if (prefix := self._config.carrier_of(spec.topic)) is None:
-            return PullFeed(self.connection, Private(self.resources, spec))
+            return PullFeed(self.connection, PrivateSource(self.resources, spec))
         self._sender.check_format(spec.topic, spec.format)
         return SharedFeed(lambda: self._shared_prefix(prefix), spec.topic)
 

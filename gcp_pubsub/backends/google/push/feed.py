@@ -12,7 +12,7 @@ from ....transport import Feed, Host, Inbox, Letter, Message, Spec, Terms, Windo
 from .. import messages
 from ..config import Config
 from ..protos import Proto
-from ..sources import Group
+from ..sources import GroupSource
 from .refusal import Refusal
 
 
@@ -34,7 +34,9 @@ class PushFeed(Feed):
 
     _inbox: Inbox
 
-    def __init__(self, group: Group, spec: Spec, config: Config, host: Host, feeds: dict[str, "PushFeed"]) -> None:
+    def __init__(
+        self, group: GroupSource, spec: Spec, config: Config, host: Host, feeds: dict[str, "PushFeed"]
+    ) -> None:
         self.spec = spec
         self.terms = Terms(
             window=Window(config.max_messages, config.max_bytes),

@@ -9,7 +9,7 @@ from ....transport import Window
 from ..protos import Proto
 from ..resources import Resources
 from ..responses import Response
-from ..sources import Source
+from ..sources import SubscriptionSource
 from ..stream import PullStream
 from .clock import Clock
 from .store import LEASE, TimerStore
@@ -27,7 +27,7 @@ PATIENCE = 30.0
 """For how many seconds a new stream may take to be accepted."""
 
 
-class _Subscription(Source):
+class _Subscription(SubscriptionSource):
     private = False
 
     def __init__(self, resources: Resources, store: TimerStore) -> None:
