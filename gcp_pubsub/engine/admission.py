@@ -161,7 +161,7 @@ class Admission:
     def _is_new(self, held: Held) -> bool:
         """Deal with a message that may have been here before. Return whether it is still to be entered."""
         message = held.message
-        original = self._ledger.held.get(held.key)
+        original, was_released = self._ledger.held.get(held.key), held.key in self._returns.tallies
         if held.key == "" or (original is not None and original.message.body != message.body):
             held.key = object()  # the broker's serials cannot be trusted
         elif original is not None:
@@ -178,7 +178,7 @@ class Admission:
             # It comes behind another of its key, with which it was sent back, and for whose attempts it was counted.
             self._count(held, message, Tally(held.seq, 1, miscounted=True, failed=False))
         self._note_redelivery(held, message)
-        if self._dispatcher.releasing.is_early(message):
+        if not self._dispatcher.releasing.admits(message, was_released=was_released):
             self._ledger.enter(held)
             self._dispatcher.give_back(held)
             return False

@@ -56,6 +56,8 @@ class _Wait:
 
     def _pending(self, held: Held) -> bool:
         """Whether this event will move on by itself, soon."""
+        if self._in_callback and held in self._dispatcher.receipts.doubted:
+            return False  # its ack was refused, and may be waiting for that of the very callback that is flushing
         if held.task is not None:
             return not (self._in_callback and held.flushing)
         if held.stage is WAITING and held.member is not None and held.member.gate is not None:
@@ -68,7 +70,4 @@ class _Wait:
         if held.stage is RETRYING and held.timer is not None:
             horizon = self._horizons.setdefault(held, asyncio.get_running_loop().time() + self._horizon)
             return held.timer.when() <= horizon and not self._dispatcher.releasing.via_broker(held)
-        if held.stage is ACKING:
-            # A refused ack may be waiting for the ack of the very callback that is flushing.
-            return not (self._in_callback and held in self._dispatcher.receipts.doubted)
-        return held.stage is PARKING
+        return held.stage is ACKING or held.stage is PARKING

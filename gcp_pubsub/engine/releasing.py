@@ -42,10 +42,15 @@ class Releasing:
                 self._delayed[key] = not_before
         self._send(held, max(now, not_before), lapsed=held.stage is WAITING and now > held.expires_at)
 
-    def is_early(self, message: Message) -> bool:
-        """Whether it comes while an event of its key that was released with a delay has yet to."""
-        until = self._delayed.get(message.key or "", 0.0)
-        return self._scope.feed.terms.withholds_runs and until > self._scope.runtime.loop.time() + EARLY
+    def admits(self, message: Message, *, was_released: bool) -> bool:
+        """Whether it may come in: not while an event of its key that was released with a delay has yet to."""
+        key = message.key or ""
+        if key not in self._delayed or not self._scope.feed.terms.withholds_runs:
+            return True
+        if self._delayed[key] > self._scope.runtime.loop.time() + (EARLY if was_released else 0.0):
+            return False
+        del self._delayed[key]
+        return True
 
     def refuse(self, held: Held) -> None:
         delay = retry.refusal_delay(self.returns.refuse(held))

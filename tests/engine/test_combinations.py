@@ -335,3 +335,33 @@ async def test_publish_many_checks_events_in_the_format_that_a_custom_backend_is
     given = []
     await Custom().publish_many("t", [{"data": b"\xff"}], format="bytes")
     assert given == [(b"\xff", {"format": "bytes"})]
+
+
+@virtual
+async def test_a_run_waits_for_the_last_moments_of_a_delay_that_a_pause_has_passed_to_the_broker():
+    broker, step = Broker(), Recorder(fails=lambda received: len(step.events) == 1)
+    async with broker.bus() as bus:
+        await bus.subscribe("t", step, group="g")
+        await send(bus, 1)
+        await bus.pause()
+        await bus.resume()
+        await send(bus, 2)
+        await asyncio.sleep(5)
+    assert step.finished == [1, 2]
+
+
+@virtual
+async def test_a_callback_s_flush_does_not_wait_for_a_call_whose_ack_can_only_follow_its_own():
+    async def step(received, ack):
+        if received.data == 1:
+            await asyncio.sleep(1)
+            await bus.flush()
+        await ack()
+        done.append(received.data)
+
+    broker, done = Broker(exactly_once=True), []
+    async with broker.bus() as bus:
+        await bus.subscribe("t", step, group="g", ordered=False)
+        await send(bus, 1, 2)
+        await asyncio.sleep(5)
+        assert sorted(done) == [1, 2]
