@@ -94,7 +94,8 @@ class Event(msgspec.Struct, Generic[Data], frozen=True):
         if not (isinstance(kind, str) and isinstance(run_id, str)):
             raise _unnamed(kind, run_id)
         extra = {} if _PLAIN_KEYS.issuperset(source) else _extra(source)
-        return Event(kind, source.get("data"), run_id, new_id(), datetime.now(UTC), None, 1, extra)
+        event_id, created_at = arriving.get() or (new_id(), datetime.now(UTC))
+        return Event(kind, source.get("data"), run_id, event_id, created_at, None, 1, extra)
 
     def to_json(self) -> bytes:
         """Return the wire form, which has no attributes. Raise `InvalidEventError` if it is past a limit or no JSON."""
@@ -221,9 +222,9 @@ def parse(body: Any, attempt: int = 0) -> Event:
 def stamp(event: Event, event_id: str = "", created_at: datetime | None = None) -> Event:
     """Fill in what `parse` found missing, from the arguments or else afresh."""
     if not event.id:
-        event = replace(event, id=event_id or new_id())
+        event = replace(event, id=event_id or _default_id())
     if event.created_at is UNDATED:
-        event = replace(event, created_at=created_at or datetime.now(UTC))
+        event = replace(event, created_at=created_at or _default_time())
     return event
 
 

@@ -26,14 +26,14 @@ class Codec(ABC):
     name: str
     """Stored with a dead letter, and the same in every process."""
     broker_ids = False
-    """Whether an event's id is the broker's, so that each publish of it is another event."""
+    """Whether an event's id is the broker's. Ask once the event has been encoded."""
 
     def prepare(self, source: Event | Mapping[str, Any], attributes: Mapping[str, str] | None = None) -> Event:
         """Return what `publish` sends: stamped, with `attributes` added. Without a run, its run id is its id."""
         if not isinstance(source, Event) and isinstance(source, Mapping):
             source = {**source, **_left_out(source, attributes)}
         event = attach(Event.create(source), attributes)
-        event_id = new_id() if self.broker_ids and isinstance(source, Event) else event.id
+        event_id = self._id(source, event)
         return replace(event, id=event_id, run_id=event_id if event.run_id in ("", event.id) else event.run_id)
 
     @abstractmethod
@@ -51,6 +51,10 @@ class Codec(ABC):
 
     @abstractmethod
     def _read(self, message: Message) -> Event: ...
+
+    def _id(self, source: Event | Mapping[str, Any], stamped: Event) -> str:
+        """Return the id under which `source` is published."""
+        return stamped.id
 
     def __repr__(self) -> str:
         return repr(self.name)

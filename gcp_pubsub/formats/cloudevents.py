@@ -50,6 +50,11 @@ class CloudEventsCodec(Codec):
             attributes[_CONTENT_TYPE] = content_type
         return foreign_message(event, body, attributes, event.run_id)
 
+    def _id(self, source: Event | Mapping[str, Any], stamped: Event) -> str:
+        """A CloudEvent's id is its producer's to choose."""
+        given = source.get("id") if isinstance(source, Mapping) else None
+        return stamped.id if given in (None, "") else _text("id", given)
+
     def _read(self, message: Message) -> Event:
         structured = _content_type(message.attributes).lower().startswith(_STRUCTURED)
         context: dict[str, Any] = codec.decode(message.body) if structured else _context(message.attributes)

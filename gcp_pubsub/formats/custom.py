@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
 from msgspec.structs import replace
@@ -9,6 +10,7 @@ from msgspec.structs import replace
 from ..attributes import public
 from ..errors import ConfigurationError, InvalidEventError
 from ..event import Event, arriving
+from ..ids import new_id
 from ..transport import Message
 from .base import Codec, foreign_event, foreign_message
 
@@ -26,12 +28,15 @@ class Format(Protocol):
         """Return the event, or raise anything if the message is not of this format.
 
         `Event(type, data, run_id)` gets the message's id, time, attributes and attempt. An empty `run_id` is its key.
+        Where the broker gives ids, as Google does, a publish also decodes one message, to learn which id to return.
         """
 
 
 class CustomCodec(Codec):
     def __init__(self, format: Format) -> None:
         self._format = format
+        self._written: Message | None = None
+        """The last message of the publish that this codec was made for."""
         self.name = f"{type(format).__module__}.{type(format).__qualname__}"
         for method in (format.encode, format.decode):
             if not callable(method) or inspect.iscoroutinefunction(method):
@@ -48,6 +53,17 @@ class CustomCodec(Codec):
     def __hash__(self) -> int:
         return hash(self.name)
 
+    @cached_property
+    def broker_ids(self) -> bool:  # type: ignore[override]
+        """Only `decode` knows whether the id is in the message. Without its answer, the broker's is the likelier."""
+        if self._written is None:
+            return False
+        brokers = new_id()
+        try:
+            return self._read(replace(self._written, id=brokers)).id == brokers
+        except InvalidEventError:
+            return True
+
     def encode(self, event: Event) -> Message:
         message = self._call("encode", self._format.encode, event, Message)
         try:
@@ -57,7 +73,8 @@ class CustomCodec(Codec):
             raise InvalidEventError(
                 f"With format={self.name}, encode must return a Message with bytes and a mapping of attributes."
             ) from None
-        return foreign_message(event, body, attributes, message.key or event.run_id)
+        self._written = foreign_message(event, body, attributes, message.key or event.run_id)
+        return self._written
 
     def _read(self, message: Message) -> Event:
         known = foreign_event(message, "", None)

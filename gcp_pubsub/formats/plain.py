@@ -10,6 +10,7 @@ from .. import codec
 from ..attributes import public
 from ..errors import InvalidEventError
 from ..event import UNDATED, Event, read, stamp
+from ..ids import new_id
 from ..transport import Message
 from .base import Codec, attach, check_size, foreign_event, foreign_message, id_of
 
@@ -61,6 +62,9 @@ class _DataCodec(Codec):
     def encode(self, event: Event) -> Message:
         attributes = {**event.attributes, "type": event.type} if event.type else event.attributes
         return foreign_message(event, self._body(event.data), attributes, event.run_id)
+
+    def _id(self, source: Event | Mapping[str, Any], stamped: Event) -> str:
+        return new_id() if isinstance(source, Event) else stamped.id  # each publish is another event, as on Google
 
     @abstractmethod
     def _body(self, data: Any) -> bytes: ...
