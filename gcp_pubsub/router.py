@@ -20,7 +20,7 @@ _Call = Callable[[Event], Any]
 
 
 class Router:
-    """A callback that calls the handler whose glob matches an event's type, or `key(event)`.
+    """A callback that calls the handler whose glob matches an event's type, or `key(event)` as text, with "" for None.
 
     An exact match wins, then the first registered. An event that nothing matches is rejected. Handlers and middleware
     may be async or plain functions; on a `SyncBus` the plain ones may block.
@@ -28,6 +28,8 @@ class Router:
 
     def __init__(self, key: Callable[[Event], object] | None = None) -> None:
         check_callable("key", key)
+        if inspect.iscoroutinefunction(key):
+            raise ConfigurationError("key must be a plain function, not an async one.")
         self._key = key
         self._routes: dict[str, _Call] = {}
         self._globs: list[tuple[str, _Call]] = []
@@ -70,10 +72,10 @@ class Router:
 
     def _dispatch(self, event: Event) -> Any:
         key = event.type if self._key is None else self._key(event)
-        if isinstance(key, str):
-            call = self._routes.get(key) or next((call for glob, call in self._globs if fnmatchcase(key, glob)), None)
-            if call is not None:
-                return call(event)
+        text = key if isinstance(key, str) else "" if key is None else str(key)
+        call = self._routes.get(text) or next((call for glob, call in self._globs if fnmatchcase(text, glob)), None)
+        if call is not None:
+            return call(event)
         shown = repr(key[:200]) if isinstance(key, str) else f"a key of type {type(key).__qualname__}"
         raise Reject(f'The router has no handler for {shown}. Add one, or @router.on("*") for all the rest.')
 
@@ -86,7 +88,8 @@ class Router:
         if not is_async:
             return _run_plain(middleware, inner, event)
         # An async middleware runs on the loop, so what may block has to leave it again.
-        return middleware(event, partial(_awaited, in_thread(inner) if blocking else inner))
+        call_next = partial(_awaited, in_thread(inner) if blocking else inner)
+        return _awaited(middleware, event, call_next)
 
 
 def _off_loop() -> bool:
@@ -97,9 +100,12 @@ def _off_loop() -> bool:
     return False
 
 
-async def _awaited(call: _Call, event: Event) -> Any:
-    result = call(event)
-    return await result if inspect.isawaitable(result) else result
+async def _awaited(call: Callable[..., Any], *arguments: object) -> Any:
+    result = call(*arguments)
+    if inspect.isawaitable(result):
+        result = await result
+    # From `return call_next(event)` without `await`, which would ack an event that no handler has seen.
+    return await result if inspect.iscoroutine(result) else result
 
 
 def _run_plain(middleware: Callable[[Event, Any], object], inner: _Call, event: Event) -> Any:

@@ -127,3 +127,23 @@ async def test_a_plain_middleware_cannot_drop_an_async_handler_in_silence():
 def test_a_mistake_is_refused_at_once(mistake):
     with pytest.raises(ConfigurationError):
         mistake()
+
+
+@pytest.mark.parametrize(("key", "winner"), [(None, "*"), (2, "2"), (3, "*")])
+def test_a_key_that_is_missing_or_a_number_reaches_its_handler(key, winner):
+    router = Router(key=lambda event: event.data)
+    for glob in ("2", "*"):
+        router.on(glob)(lambda event, glob=glob: glob)
+    assert router(event("a", key)) == winner
+
+
+async def test_a_middleware_that_returns_call_next_unawaited_still_runs_the_handler():
+    router, seen = Router(), []
+    router.on("*")(seen.append)
+
+    @router.use
+    async def forgetful(event, call_next):
+        return call_next(event)
+
+    await router(event("a"))
+    assert len(seen) == 1
