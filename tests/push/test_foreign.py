@@ -1,5 +1,6 @@
 """Pushes of other people's subscriptions: by name, in other formats, from Eventarc, and unwrapped."""
 
+import asyncio
 import json
 import re
 from datetime import UTC, datetime
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from gcp_pubsub import PushOptions, Reject
+from gcp_pubsub import NotFoundError, PushOptions, Reject
 from tests.push.support import ACCOUNT, PROJECT, SUBSCRIPTION, Pusher, envelope, token
 from tests.support.waiting import until
 
@@ -152,3 +153,27 @@ async def test_an_unwrapped_message_is_parked_without_the_requests_headers(bus, 
     assert (await push.request(content=b"junk", headers=headers)).status_code == 204
     [letter] = await until(lambda: service.messages(f"projects/{PROJECT}/subscriptions/jobs-workers.dead"))
     assert [name for name in letter.attributes if not name.startswith("gcp_pubsub.")] == ["region"]
+
+
+@pytest.mark.parametrize("name", ["shop_region", "shop.region", "région", "shop region"])
+async def test_a_filtered_attribute_that_the_server_may_have_dropped_acks_nothing(bus, push, name):
+    await bus.subscribe("uploads", [].append, group=THEIRS, format="json", filter={name: "eu"})
+    response = await push.request(content=b"1", headers=metadata())
+    assert (response.status_code, repr(name) in response.text) == (400, True)
+
+
+async def test_a_content_type_that_the_server_made_up_does_not_outrank_a_cloud_events_own(bus, push):
+    seen, context = [], {"specversion": "1.0", "id": "1", "source": "/", "type": "t", "datacontenttype": "text/json"}
+    await bus.subscribe("uploads", seen.append, group=THEIRS, format="cloudevents")
+    headers = {f"ce-{name}": value for name, value in context.items()} | {"content-type": "text/plain"}
+    assert (await push.request(content=b"[7]", headers=metadata() | headers)).status_code == 204
+    assert (seen[0].data, "content-type" in seen[0].attributes) == ([7], False)
+
+
+async def test_a_subscription_whose_timers_are_missing_takes_no_push(make_bus):
+    bus = make_bus(timers=["jobs"], create=False)
+    with pytest.raises(NotFoundError):
+        await bus.subscribe("jobs", [].append, group="workers")
+    async with asyncio.timeout(3):
+        response = await Pusher(bus.push_app()).request(json=envelope())
+    assert response.text.startswith("No callback")

@@ -62,6 +62,7 @@ class PushFeed(Feed):
             del self._feeds[self._group.path]
 
     async def close(self) -> None:
+        await self.stop()
         for request in self._requests.values():
             _answer(request, False)
         await self._group.close()

@@ -156,7 +156,11 @@ class _FeedWithTimers(Feed):
     async def start(self, inbox: Inbox) -> None:
         await self._feed.start(inbox)  # first, or an overdue timer could fire before there is a group to get it
         self._inbox = inbox
-        await self._timers.watch(self._name, self._trouble)
+        try:
+            await self._timers.watch(self._name, self._trouble)
+        except PubSubError:
+            await self._feed.stop()  # the engine stops only a feed that has started, and may start this one again
+            raise
 
     async def stop(self) -> None:
         await self._feed.stop()
