@@ -105,11 +105,28 @@ def _converter(kind: Any) -> Callable[[Any], Any]:
     """Data is read from its JSON form, so that the result is the same where it was passed by reference."""
     if _has_model(kind):
         return _pydantic_converter(kind)
-    if kind is bytes or isinstance(msgspec.inspect.type_info(kind), msgspec.inspect.CustomType):
-        # What a `Format` has decoded, such as a protobuf message, has no JSON form.
-        return lambda data: data if isinstance(data, get_origin(kind) or kind) else msgspec.convert(data, kind)
+    if kind is bytes:
+        return partial(msgspec.convert, type=bytes)
+    if classes := _opaque_classes(kind):
+        return partial(_instance, classes)
     decode = msgspec.json.Decoder(kind, dec_hook=_nested).decode
     return lambda data: decode(codec.dump(data))
+
+
+def _opaque_classes(kind: Any) -> tuple[type, ...]:
+    """Return the classes that a type allows, if they have no JSON form, as protobuf's that a `Format` decodes."""
+    kind = kind.__origin__ if hasattr(kind, "__metadata__") else kind
+    kind = getattr(kind, "__supertype__", getattr(kind, "__value__", kind))  # of a `NewType` or a `type` statement
+    members = get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
+    infos = [msgspec.inspect.type_info(member) for member in members if member is not type(None)]
+    opaque = infos and all(isinstance(info, msgspec.inspect.CustomType) for info in infos)
+    return tuple(get_origin(member) or member for member in members) if opaque else ()
+
+
+def _instance(classes: tuple[type, ...], data: Any) -> Any:
+    if not isinstance(data, classes):
+        raise _Misfit(f"got `{type(data).__qualname__}` at data")
+    return data
 
 
 def _has_model(kind: Any) -> bool:

@@ -164,3 +164,12 @@ async def test_a_custom_backend_gets_typed_events_through_the_adapter():
         await adapt_callback(callback)(Event("a", data, "r"), reject=lambda reason: heard.append("rejected"))
     assert heard == [Order(7), "rejected"]
     assert adapt_callback(callback) == adapt_callback(callback)
+
+
+@pytest.mark.parametrize("kind", [complex | None, complex | range, Annotated[complex, "from a Format"]])
+def test_objects_of_a_format_pass_as_they_are_also_in_a_union(kind):
+    def callback(event: Event[kind]): ...
+
+    assert validator(callback)(Event("t", 1j, "r")).data == 1j
+    with pytest.raises(Reject, match="got `str`"):
+        validator(callback)(Event("t", "text", "r"))
