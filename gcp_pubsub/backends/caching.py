@@ -1,7 +1,7 @@
 """History and replay for any bus."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Literal, Unpack, overload
@@ -11,22 +11,20 @@ from msgspec.structs import astuple, replace
 from ..base import Mode, PubSub, check_events, check_history, check_replay, check_trim
 from ..bus import Bus, quietly
 from ..callback import Callback, logger
-from ..engine.posting import Post
-from ..errors import ConfigurationError, PubSubError
+from ..errors import ConfigurationError, InvalidEventError, PubSubError
 from ..event import Event, LoggedEvent
-from ..formats import EVENT, Codec, resolve
+from ..formats import EVENT, resolve
 from ..leases import InMemoryLeases, LeaseProvider
 from ..options import ReplayOptions, SubscribeOptions, check_callable, check_name, check_seconds, check_type
-from ..replay.cache import ServerCache, TrimmableCache
+from ..replay.cache import ServerCache
 from ..replay.feed import flush_feeds
-from ..replay.homes import BusHome, CustomHome
+from ..replay.homes import BusHome, CustomHome, overrides
 from ..replay.log import CachedLogs
 from ..replay.watch import TopicWatches
 from ..replay.writer import CacheWriter
 from ..reports import DeadLetter, Health
-from ..runtime.failures import concerning
+from ..runtime.failures import about, concerning
 from ..runtime.tasks import ErrorHook, Runtime
-from ..transport import Stored
 
 if TYPE_CHECKING:
     from typing_extensions import TypeVar
@@ -42,6 +40,7 @@ WrappedBus = TypeVar("WrappedBus", bound=Bus)
 
 _BUS_MEMBERS = frozenset(name for name in vars(Bus) if not name.startswith("_"))
 _BACKEND_MEMBERS = frozenset({"push_app", "destroy", "fire_timers"})
+_DEFAULTS = (("local_only", False), ("format", "event"), ("attributes", None), ("delay", None), ("at", None))
 
 
 class CachingPubSub(PubSub, Generic[Inner]):
@@ -54,9 +53,7 @@ class CachingPubSub(PubSub, Generic[Inner]):
     """
 
     def __new__(cls, inner: object = None, *arguments: Any, **options: Any) -> "CachingPubSub[Inner]":
-        # A second face would pass over a `publish` that a subclass of the bus has overridden.
-        plain = cls is CachingPubSub and isinstance(inner, Bus) and type(inner).publish is Bus.publish
-        return super().__new__(CachingBus if plain else cls)
+        return super().__new__(CachingBus if cls is CachingPubSub and isinstance(inner, Bus) else cls)
 
     def __init__(
         self,
@@ -107,14 +104,36 @@ class CachingPubSub(PubSub, Generic[Inner]):
 
         If storing fails nothing is forwarded. If forwarding fails or is cancelled, the event stays in the history.
         """
-        [sent] = await self._publish(topic, [event], {"local_only": True, **options} if local_only else options)
-        return sent
+        try:
+            if options or local_only:
+                options = self._given({"local_only": local_only, **options})
+            if not self._takes(topic, options):
+                return await self._inner.publish(topic, event, **options)
+            event = _unnumbered(EVENT.prepare(event, options.get("attributes")))
+            [event] = await self._record(topic, [event], local_only)
+            try:
+                await self._inner.publish(topic, _numbered(event), **options)
+            except PubSubError as error:
+                error.unsent = [event]
+                raise
+            return event
+        except PubSubError as error:
+            raise about(error, topic, None, event if isinstance(event, Event) else None)  # noqa: B904
 
     async def publish_many(
         self, topic: str, events: Iterable[Event | Mapping[str, Any]], **options: Any
     ) -> list[Event]:
-        check_events(events)
-        return await self._publish(topic, events, options)
+        with concerning(topic):
+            check_events(events)
+            options = self._given(options)
+            if overrides(self, CachingPubSub, "publish"):
+                return await _one_by_one(self, topic, _prepared(events, options), options)
+            if not self._takes(topic, options):
+                return await self._forward_many(topic, events, options)
+            stamped = list(map(_unnumbered, _prepared(events, options)))
+            recorded = await self._record(topic, stamped, "local_only" in options)
+            await self._forward_many(topic, map(_numbered, recorded), options)
+            return recorded
 
     async def subscribe(self, topic: str, callback: Callback, **options: Unpack[SubscribeOptions]) -> None:
         self._runtime.enter()
@@ -166,11 +185,6 @@ class CachingPubSub(PubSub, Generic[Inner]):
 
     async def trim_topic(self, topic: str, run_id: str, *, keep: Callable[[Event], object] | None = None) -> None:
         """Drop a run's events from the history and from the inner bus. Failures are logged, never raised."""
-        if not isinstance(self._logs.cache, TrimmableCache):
-            raise ConfigurationError(
-                f"{type(self._logs.cache).__name__} cannot drop single events. Give it the method "
-                "remove(key, epoch, indices), or use clear_topic."
-            )
         await quietly(self._runtime, topic, "trimmed", partial(self._trim, topic, run_id, keep))
 
     async def aclose(self, timeout: float | None = None) -> None:
@@ -212,51 +226,50 @@ class CachingPubSub(PubSub, Generic[Inner]):
         self._runtime.enter()
         return self._should_cache is None or bool(self._should_cache(topic))
 
-    def _takes(self, topic: str, codec: Codec, delayed: bool) -> bool:
+    def _given(self, options: dict[str, Any]) -> dict[str, Any]:
+        """Return the keywords that ask for something, or raise if the inner bus's `publish` lacks one."""
+        given = {name: value for name, value in options.items() if (name, value) not in _DEFAULTS}
+        if given and (overrides(self._inner, Bus, "publish") or given.keys() - dict(_DEFAULTS)):
+            try:
+                inspect.signature(self._inner.publish).bind("topic", "event", **given)
+            except TypeError as error:
+                problem = f"{type(self._inner).__name__}.publish {error}. Drop it, or add it there."
+                raise ConfigurationError(problem) from None
+        return given
+
+    def _takes(self, topic: str, options: Mapping[str, Any]) -> bool:
         """Return whether a publish concerns the history, or raise if it can neither be stored nor pass."""
         stored = self._stores(topic)
-        if stored and delayed:
+        if stored and ("delay" in options or "at" in options):
             raise ConfigurationError(
                 f"The history of topic {topic!r} numbers each event as it is published, so it takes no delay. "
                 "Leave the topic out with with_caching(..., should_cache=)."
             )
-        return stored and codec is EVENT
+        return stored and "format" not in options
 
-    async def _publish(
-        self, topic: str, sources: Iterable[Event | Mapping[str, Any]], options: dict[str, Any]
-    ) -> list[Event]:
-        """Publish through the inner bus's public methods, which are passed only the keywords that were given."""
-        with concerning(topic):
-            _check_keywords(self._inner, options)
-            codec = resolve(options.get("format", "event"))
-            events = [_unnumbered(codec.prepare(source, options.get("attributes"))) for source in sources]
-            if not self._takes(topic, codec, options.get("delay") is not None or options.get("at") is not None):
-                return await PubSub.publish_many(self._inner, topic, events, **options)
-            if options.get("local_only"):
-                if not isinstance(self._inner, Bus) and (watch := self._watches.by_topic.get(topic)):
-                    watch.put_local(events)
-                await PubSub.publish_many(self._inner, topic, events, **options)
-                return events
-            if self._runtime.telemetry is not None:
-                from ..runtime.telemetry import with_current_trace  # OpenTelemetry is slow to import
-
-                events = list(map(with_current_trace, events))
-            events = await self._store(topic, events)
-            for sent, event in enumerate(events):
-                try:
-                    await self._inner.publish(topic, LoggedEvent(*astuple(event)), **options)
-                except PubSubError as error:
-                    error.unsent = events[sent:]
-                    raise
+    async def _record(self, topic: str, events: list[Event], local_only: bool) -> list[Event]:
+        """Store events and return them numbered, or if they are `local_only`, see that replays get them."""
+        if local_only:
+            if not isinstance(self._inner, Bus) and (watch := self._watches.by_topic.get(topic)):
+                watch.put_local(events)
             return events
+        if self._runtime.telemetry is not None:
+            from ..runtime.telemetry import with_current_trace  # OpenTelemetry is slow to import
 
-    async def _store(self, topic: str, events: Sequence[Event]) -> list[Event]:
+            events = list(map(with_current_trace, events))
         try:
             return await self._writer.store(topic, events)
         except PubSubError as error:
             if error.unsent:
-                error.unsent = list(events)  # none is forwarded, and publishing again stores none twice
+                error.unsent = events  # none is forwarded, and publishing again stores none twice
             raise
+
+    async def _forward_many(
+        self, topic: str, events: Iterable[Event | Mapping[str, Any]], options: dict[str, Any]
+    ) -> list[Event]:
+        if overrides(self._inner, Bus, "publish"):
+            return await _one_by_one(self._inner, topic, _prepared(events, options), options)
+        return await self._inner.publish_many(topic, events, **options)
 
     def _grew(self, topic: str, end: int) -> None:
         if watch := self._watches.by_topic.get(topic):
@@ -274,8 +287,9 @@ class CachingPubSub(PubSub, Generic[Inner]):
     async def _trim(self, topic: str, run_id: str, keep: Callable[[Event], object] | None) -> None:
         check_trim(run_id, keep)
         try:
-            await self._watches.catch_up(topic)
-            await self._logs.trim(topic, run_id, keep)
+            if self._stores(topic):
+                await self._watches.catch_up(topic)
+                await self._logs.trim(topic, run_id, keep)
         finally:
             await self._inner.trim_topic(topic, run_id, keep=keep)
 
@@ -292,26 +306,19 @@ class CachingPubSub(PubSub, Generic[Inner]):
 class CachingBus(CachingPubSub[Inner], Bus):
     """The wrapper over a `Bus`: a second face on the same engine."""
 
-    _inner: Any
-
     def __init__(self, inner: Bus, cache: ServerCache, **options: Any) -> None:
         CachingPubSub.__init__(self, inner, cache, **options)
         self._transport, self._publisher = inner._transport, inner._publisher
+        for name in _BUS_MEMBERS - vars(CachingPubSub).keys():
+            if inspect.isfunction(getattr(Bus, name)) and overrides(inner, Bus, name):
+                setattr(self, name, getattr(inner, name))
 
-    # Both go through `_send`.
-    publish = Bus.publish  # type: ignore[assignment]
-    publish_many = Bus.publish_many  # type: ignore[assignment]
+    if TYPE_CHECKING:  # with the keywords of a `Bus`, not any at all
+        publish = Bus.publish  # type: ignore[assignment]
+        publish_many = Bus.publish_many  # type: ignore[assignment]
 
     def health(self) -> Health:
         return self._engine.health(self._writer.trouble or self._publisher.trouble)
-
-    async def _send(self, post: Post, events: Sequence[Event]) -> Sequence[Stored | None] | None:
-        inner: Bus = self._inner
-        if post.local_only or not self._takes(post.topic, post.codec, post.due is not None):
-            return await inner._send(post, events)
-        numbered = await self._store(post.topic, events)
-        await inner._send(post, numbered)
-        return [Stored(event.index) for event in numbered]
 
 
 def _check(inner: object, cache: object, key_prefix: object, on_error: object, should_cache: object) -> None:
@@ -344,16 +351,36 @@ def _check_replayable(topic: str, options: ReplayOptions) -> None:
         )
 
 
-def _check_keywords(inner: PubSub, options: Mapping[str, Any]) -> None:
-    if options:
+def _prepared(sources: Iterable[Event | Mapping[str, Any]], options: Mapping[str, Any]) -> list[Event]:
+    """Stamp and check all the events of a `publish_many`."""
+    codec, events = resolve(options.get("format", "event")), []
+    for position, source in enumerate(sources):
         try:
-            inspect.signature(inner.publish).bind("topic", "event", **options)
-        except TypeError as error:
-            raise ConfigurationError(f"{type(inner).__name__}.publish {error}. Drop it, or add it there.") from None
+            events.append(codec.prepare(source, options.get("attributes")))
+            codec.encode(events[-1])
+        except InvalidEventError as error:
+            raise InvalidEventError(f"Nothing was sent, because of events[{position}]. {error}") from error.__cause__
+    return list(map(_numbered, events))
+
+
+async def _one_by_one(bus: PubSub, topic: str, events: list[Event], options: Mapping[str, Any]) -> list[Event]:
+    sent: list[Event] = []
+    try:
+        for event in events:
+            sent.append(await bus.publish(topic, event, **options))
+    except PubSubError as error:
+        error.unsent = events[len(sent) :]
+        raise
+    return sent
 
 
 def _unnumbered(event: Event) -> Event:
     return event if event.index is None else replace(event, index=None)
+
+
+def _numbered(event: Event) -> Event:
+    """Return an event so that publishing it keeps its index."""
+    return event if event.index is None else LoggedEvent(*astuple(event))
 
 
 @overload

@@ -13,6 +13,11 @@ CLOSE_TIMEOUT = 8.0
 """Over a custom backend. A built-in has its own."""
 
 
+def overrides(bus: PubSub, base: type, method: str) -> bool:
+    """Whether a bus has another method of that name than `base`: from its class, or patched on it."""
+    return getattr(getattr(bus, method), "__func__", None) is not getattr(base, method)
+
+
 class BusHome:
     """Runs replays on the bus's own engine, so that its health, `serve`, `on_error` and draining cover them."""
 
@@ -25,7 +30,8 @@ class BusHome:
         await self._inner.flush()
 
     async def clear(self, topic: str) -> None:
-        await self._inner._clear(topic)
+        inner = self._inner
+        await (inner.clear_topic if overrides(inner, Bus, "clear_topic") else inner._clear)(topic)
 
     async def aclose(self, timeout: float | None) -> None:
         await self._inner.aclose(timeout)

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import cast
 
 from ..engine.history import History
+from ..errors import ConfigurationError
 from ..event import Event
 from ..formats import Codec
 from ..runtime.tasks import Runtime
@@ -38,6 +39,11 @@ class CachedLogs:
         return [event for event in events if (event.index or 0) >= walk.unbroken_from]
 
     async def trim(self, topic: str, run_id: str, keep: Callable[[Event], object] | None) -> None:
+        if not isinstance(self.cache, TrimmableCache):
+            raise ConfigurationError(
+                f"{type(self.cache).__name__} cannot drop single events. Give it the method "
+                "remove(key, epoch, indices), or use clear_topic."
+            )
         await History(self._runtime, _Walk(self), _NO_OTHER_FORMATS).trim(topic, run_id, keep)
 
 

@@ -52,6 +52,7 @@ class InMemoryServerCache(InMemoryLeases):
         self._max_bytes = max_bytes
         self._bytes = 0
         self._recent = RecentEntries()
+        """For every bus that writes here, so that each knows the repeats of the others."""
         # Both have the topic that has been quiet for longest first.
         self._logs: OrderedDict[str, _Log] = OrderedDict()
         self._emptied: OrderedDict[str, _Log] = OrderedDict()
@@ -75,9 +76,6 @@ class InMemoryServerCache(InMemoryLeases):
             else:
                 self._empty_quietest()
         return first
-
-    async def append_once(self, key: str, entries: Sequence[bytes], marks: Sequence[bytes], token: str) -> list[int]:
-        return await self._recent.append_once(self, key, entries, marks, token)
 
     async def remove(self, key: str, epoch: str, indices: Sequence[int]) -> None:
         log = self._logs.get(key)

@@ -1,11 +1,12 @@
 """Events on their way into a cache: in order, retried, and stored once."""
 
 import asyncio
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from typing import NamedTuple, cast
+from operator import attrgetter
+from typing import Any, NamedTuple, cast
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from ..codec import MAX_BYTES
@@ -16,32 +17,34 @@ from ..ids import new_id
 from ..runtime.tasks import Runtime
 from .cache import DeduplicatingCache, ServerCache
 from .entries import pack
+from .memory import InMemoryServerCache
 from .recent import RecentEntries
+
+_APPEND_IN_MEMORY = InMemoryServerCache.append
 
 
 class _Append(NamedTuple):
     entries: Sequence[bytes]
-    marks: Sequence[bytes]
+    marks: Sequence[bytes | str]
     token: str
 
 
-@dataclass(slots=True)
-class _Pending:
+class _Pending(Struct):
+    topic: str
     event: Event
     append: _Append | None = None
     """The call that first carried it, until one has succeeded."""
     place: int = 0
 
 
-class _Encoded(NamedTuple):
-    topic: str
-    pending: _Pending
-    entry: bytes
-    mark: bytes
+_Encoded = tuple[_Pending, bytes, bytes | str]
+"""With its entry and its mark."""
 
 
 class CacheWriter:
     """`on_growth(topic, end)` is told of every append, also if its publisher has stopped waiting."""
+
+    _mark: Callable[[Event], bytes | str]
 
     def __init__(
         self,
@@ -55,12 +58,14 @@ class CacheWriter:
         self._cache = cache
         self._key_prefix = key_prefix
         self._on_growth = on_growth
-        shared = isinstance(cache, DeduplicatingCache)
-        self._append_once = (
-            cast(DeduplicatingCache, cache).append_once if shared else partial(RecentEntries().append_once, cache)
-        )
+        self._append_once: Callable[..., Awaitable[Sequence[int]]]
+        if _knows_repeats(cache):
+            self._mark, self._append_once = digest, cast(DeduplicatingCache, cache).append_once
+        else:
+            recent = cache._recent if isinstance(cache, InMemoryServerCache) else RecentEntries()
+            self._mark, self._append_once = attrgetter("id"), partial(recent.append_once, cache)
         self._publisher: Publisher[_Encoded, int] = Publisher(
-            runtime, self._write, lambda encoded: f"the history of topic {encoded.topic!r}", timeout=timeout
+            runtime, self._write, lambda encoded: f"the history of topic {encoded[0].topic!r}", timeout=timeout
         )
 
     @property
@@ -69,8 +74,15 @@ class CacheWriter:
 
     async def store(self, topic: str, events: Sequence[Event]) -> list[Event]:
         """Check all the events, store them behind those of earlier calls, and return them with their indices."""
-        indices = await self._publisher.send([_Pending(event) for event in events], partial(_encode, topic))
-        return [replace(event, index=index) for event, index in zip(events, indices or (), strict=True)]
+        indices: Sequence[Any]
+        if events and _is_plain_memory(self._cache):  # there is nothing to wait for, to gather or to try again
+            entries, marks = list(map(_entry, events)), list(map(self._mark, events))
+            indices = await self._append_once(self._key_prefix + topic, entries, marks, new_id())
+            self._on_growth(topic, max(indices) + 1)
+            await asyncio.sleep(0)  # replays get their turn
+        else:
+            indices = await self._publisher.send([_Pending(topic, event) for event in events], self._encode) or ()
+        return list(map(_with_index, events, indices))
 
     async def flush(self) -> None:
         await self._publisher.flush()
@@ -80,24 +92,44 @@ class CacheWriter:
         await self._publisher.close()
         await self._cache.aclose()
 
+    def _encode(self, pending: _Pending) -> Packed[_Encoded]:
+        entry = _entry(event := pending.event)
+        return pending.topic, event.run_id, (pending, entry, self._mark(event)), len(entry)
+
     async def _write(self, topic: str, batch: list[_Encoded]) -> list[int]:
         # A retry repeats the first call whole, even if some of its publishers have given up, so that the cache can tell
         # whether it has taken effect.
-        append = batch[0].pending.append
+        pendings, entries, marks = zip(*batch, strict=True)
+        append = pendings[0].append
         if append is None:
-            append = _Append([encoded.entry for encoded in batch], [encoded.mark for encoded in batch], new_id())
-            for place, encoded in enumerate(batch):
-                encoded.pending.append, encoded.pending.place = append, place
+            append = _Append(list(entries), list(marks), new_id())
+            for place, pending in enumerate(pendings):
+                pending.append, pending.place = append, place
         indices = await self._append_once(self._key_prefix + topic, *append)
-        for encoded in batch:
-            encoded.pending.append = None
+        for pending in pendings:
+            pending.append = None
         self._on_growth(topic, max(indices) + 1)
-        return [indices[encoded.pending.place] for encoded in batch]
+        return [indices[pending.place] for pending in pendings]
 
 
-def _encode(topic: str, pending: _Pending) -> Packed[_Encoded]:
-    event = pending.event if pending.event.index is None else replace(pending.event, index=None)
-    entry = pack(EVENT.encode(event).body, event.attributes)
+def _entry(event: Event) -> bytes:
+    entry = pack(EVENT.encode(event).body, event.attributes) if event.attributes else event.to_json()
     if len(entry) > MAX_BYTES // 2:
         EVENT.encode(replace(event, index=2**63))  # raises now, not once it is stored, if an index makes it too large
-    return topic, event.run_id, _Encoded(topic, pending, entry, digest(event)), len(entry)
+    return entry
+
+
+def _with_index(event: Event, index: int | None) -> Event:
+    return replace(event, index=index)
+
+
+def _is_plain_memory(cache: ServerCache) -> bool:
+    return type(cache) is InMemoryServerCache and getattr(cache.append, "__func__", None) is _APPEND_IN_MEMORY
+
+
+def _knows_repeats(cache: ServerCache) -> bool:
+    """Whether a cache has `append_once`, and no newer `append` that it would pass over, such as one that encrypts."""
+    for members in (getattr(cache, "__dict__", ()), *map(vars, type(cache).__mro__)):
+        if "append_once" in members or "append" in members:
+            return "append_once" in members
+    return False

@@ -41,6 +41,12 @@ async def test_repeats_at_once_or_from_another_bus_are_stored_once(wrap, cache):
     assert indices([*sent, await there.publish("t", event)]) == [0, 0, 0]
 
 
+async def test_each_of_the_events_that_share_an_id_is_known_again(bus):
+    chain = [Event("n", step, "r", "shared") for step in (0, 1, 1, 2, 0)]
+    assert indices(await bus.publish_many("t", chain)) == [0, 1, 1, 2, 0]
+    assert indices([await bus.publish("t", event) for event in chain]) == [0, 1, 1, 2, 0]
+
+
 @pytest.mark.parametrize("loss", ["clear", "trim", "cap"])
 async def test_what_the_log_has_lost_is_no_repeat(wrap, loss):
     bus, event = wrap(SlowCache(max_events=2)), Event("n", None, "gone")
@@ -124,7 +130,7 @@ async def test_a_stored_topic_refuses_delays(bus, options):
 async def test_another_format_passes_unstored_and_cannot_be_replayed(bus):
     seen = Collector()
     await bus.subscribe("t", seen, format="json")
-    await bus.publish("t", {"data": [1]}, format="json")
+    await bus.publish("t", {**EVENT, "data": [1]}, format="json")
     await bus.flush()
     assert ([(event.data, event.index) for event in seen.events], await bus.get_history("t")) == ([([1], None)], [])
     with pytest.raises(ConfigurationError, match="format='event'"):
@@ -167,12 +173,12 @@ async def test_a_trim_does_not_reach_into_the_log_that_follows_a_clear(bus, cach
     assert len(await bus.get_history("t")) == 1
 
 
-async def test_a_failed_trim_is_logged_and_a_cache_that_cannot_trim_is_refused(bus, wrap, caplog):
+async def test_a_trim_that_fails_or_that_the_cache_cannot_do_is_logged(bus, wrap, caplog):
     await publish(bus, 1)
     await bus.trim_topic("t", "r", keep=lambda event: 1 / 0)
     assert ("could not be trimmed" in caplog.text, len(await bus.get_history("t"))) == (True, 1)
-    with pytest.raises(ConfigurationError, match=r"remove\(key"):
-        await wrap(FourMethodCache()).trim_topic("t", "r")
+    await wrap(FourMethodCache()).trim_topic("t", "r")
+    assert "remove(key" in caplog.text
 
 
 async def test_a_gap_says_where_to_resume(wrap):
