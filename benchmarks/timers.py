@@ -102,7 +102,7 @@ def _outcome(crew: Crew, expected: int, problems: list[str]) -> Outcome:
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks timers", description=__doc__)
-    parser.add_argument("--brokers", nargs="+", choices=BROKERS, default=list(BROKERS))
+    parser.add_argument("--brokers", nargs="+", choices=TITLES, default=list(TITLES))
     parser.add_argument("--runs", nargs="+", choices=("kills", "calm", "memory"), default=("kills", "calm", "memory"))
     parser.add_argument("--timers", type=int, default=100_000)
     parser.add_argument("--seconds", type=float, default=120, help="over which they fall due; default 120")

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 
 from redis.asyncio import Redis
@@ -136,4 +137,13 @@ async def open_redis(seed: int) -> AsyncIterator[Broker]:
             yield pair
 
 
-BROKERS = {"double": open_double, "redis": open_redis}
+@contextlib.asynccontextmanager
+async def open_socket(seed: int) -> AsyncIterator[Broker]:
+    """The first bus to connect is the broker, and comes to no harm."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        broker = Broker()
+        broker.url = f"unix://{folder}/bus.sock"
+        yield broker
+
+
+BROKERS = {"double": open_double, "redis": open_redis, "socket": open_socket}

@@ -1,4 +1,4 @@
-"""Four workers under faults, on the strict double and on Redis. Fails if an event is lost, early or out of order."""
+"""Four workers under faults, on the strict double, Redis and the socket. Fails on a lost, early or reordered event."""
 
 import argparse
 import asyncio
@@ -14,6 +14,7 @@ PLANS = {
     "tenth": ("Stand-in, all faults", Plan(100_000)),
     "million": ("Stand-in, all faults", Plan(1_000_000)),
     "redis": ("Redis, all faults", Plan(100_000, "redis")),
+    "socket": ("Unix socket, workers' faults", Plan(100_000, "socket")),
     "sigterm": ("Stand-in, SIGTERM alone", Plan(100_000, sigterm_alone=True)),
 }
 COLUMNS = "Run", "Events", "kill -9", "SIGTERM", "Broker faults", "Lost", "Out of order", "Early", "Duplicated"

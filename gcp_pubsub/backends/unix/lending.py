@@ -49,6 +49,9 @@ class Lane:
     in_line: Entry | None = None
     """The event with which it stands in a line, or sits out a delay. Any other place that it has there is void."""
 
+    def has_turn_at(self, member: "Member") -> bool:
+        return self.holder is member and self.turn_left > 0
+
 
 @dataclass(slots=True, eq=False)
 class Member:
@@ -179,7 +182,7 @@ class Lender:
             if tester or not self._tester.entries:
                 heapq.heappop(self._suspects)
                 entry.lane.in_line = None
-                if not (entry.lane.lent and self._ordered):
+                if not (entry.lane.lent and self._ordered) or entry.lane.has_turn_at(self._tester):
                     yield self._lend_first(entry.lane, self._tester)
 
     def _holder_in_turn(self, entry: Entry, *, eager: bool) -> Member | None:
