@@ -35,8 +35,9 @@ class BatchPolicy:
         self._spared_through: float = -1
 
     @property
-    def half_full(self) -> bool:
-        return len(self.buffer) * 2 >= self._options.max_buffer_size
+    def fill(self) -> float:
+        """How full the buffer is. At 1 the next event may overflow it."""
+        return len(self.buffer) / self._options.max_buffer_size
 
     @property
     def _lossless(self) -> bool:

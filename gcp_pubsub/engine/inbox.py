@@ -70,11 +70,15 @@ class SubscriptionInbox:
             if ledger.bytes >= CROWD_BYTES:
                 return NOW
             if self.dispatcher.roster.batches:
-                gates = [member.gate for member in self.dispatcher.roster.members if member.gate is not None]
-                return NOW if any(gate.policy.half_full for gate in gates) else SOON
+                return SOON if self.dispatcher.roster.batch_fill < 0.5 else NOW
         if ledger.received % CROWD:
             return 0
         return SOON if len(ledger.held) < QUEUE_EVENTS // 2 else NOW
+
+    @property
+    def full(self) -> bool:
+        """Whether one more `put_direct` could make an event be dropped."""
+        return self.admission.at_cap or self.dispatcher.roster.batch_fill >= 1
 
     @property
     def vacancy(self) -> Window:

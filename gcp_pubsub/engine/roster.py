@@ -1,8 +1,9 @@
 """A subscription's members, and which of them gets which event."""
 
+from collections import deque
 from collections.abc import Callable, Iterable
 
-from .held import NO_EVENT, UNSTARTED, Held
+from .held import NO_EVENT, UNSTARTED, WAITING, Held
 from .member import Member
 from .scope import Scope
 
@@ -31,6 +32,11 @@ class Roster:
     def ordered(self) -> bool:
         """A run is shared among the members, so its order holds for all if one of them asks."""
         return any(member.settings.ordered for member in self.members)
+
+    @property
+    def batch_fill(self) -> float:
+        """How full the fullest batch buffer is."""
+        return max((member.gate.policy.fill for member in self.members if member.gate is not None), default=0.0)
 
     @property
     def everyone(self) -> tuple[Member, ...]:
@@ -75,6 +81,10 @@ class Roster:
         if owner is not None:
             if lane is not None and (len(self.members) == 1 or owner.left or lane[0] is not held):
                 owner.offer(held)
+            elif lane is not None and self._can_pass_whole(lane):
+                heir = (self.members.index(owner) + 1) % len(self.members)
+                self._turn = heir + 1
+                owner.pass_lane(lane, self.members[heir])
             else:
                 self._move([other for other in lane or [held] if not other.started], after=owner)
         self.moved_on(owner, held)
@@ -92,6 +102,13 @@ class Roster:
     def unassigned(self) -> list[Held]:
         """Return what has arrived or come free while there was no member."""
         return [held for held in self._held.values() if held.member is None and held.stage in UNSTARTED]
+
+    def _can_pass_whole(self, lane: deque[Held]) -> bool:
+        """Whether it only waits, is all that the members have of its run, and no batch need see its events again."""
+        holders = sum(lane[0].event.run_id in member.lanes for member in self.everyone)
+        owner = lane[0].member
+        at_rest = all(held.stage is WAITING for held in lane)
+        return holders == 1 and owner.ordered and at_rest and not self.batches
 
     def _events_of(self, member: Member) -> list[Held]:
         return [held for held in self._held.values() if held.member is member]

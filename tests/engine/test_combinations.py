@@ -1,6 +1,7 @@
 """Features that are simple alone, where they meet."""
 
 import asyncio
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from msgspec.structs import replace
@@ -15,6 +16,7 @@ from gcp_pubsub import (
     Reject,
     Retry,
     RetryPolicy,
+    testing,
 )
 from gcp_pubsub.transport import Message, Window
 
@@ -365,3 +367,37 @@ async def test_a_callback_s_flush_does_not_wait_for_a_call_whose_ack_can_only_fo
         await send(bus, 1, 2)
         await asyncio.sleep(5)
         assert sorted(done) == [1, 2]
+
+
+@virtual
+async def test_a_redrive_keeps_the_letters_that_would_overflow_a_batch():
+    def step(received):
+        if failing:
+            raise Reject
+        done.append(received.data)
+
+    failing, done = True, []
+    async with EventEmitterPubSub() as bus:
+        await bus.subscribe("t", step, group="g", batch=BatchOptions(max_size=2, max_buffer_size=8))
+        for number in range(30):
+            await send(bus, number)
+        failing = False
+        while await bus.redrive("t", "g"):
+            await bus.flush()
+    assert done == list(range(30))
+
+
+@virtual
+async def test_clearing_some_topics_leaves_the_timers_of_the_others_though_they_share_a_moment():
+    step, moment = Recorder(), datetime.now(UTC) + timedelta(seconds=50)
+    async with EventEmitterPubSub() as bus:
+        for number, topic in enumerate("abcd"):
+            await bus.subscribe(topic, step)
+            await bus.publish(topic, event(topic), delay=10 + number)
+            await bus.publish(topic, event(topic.upper()), at=moment)
+        await bus.clear_topic("a")
+        await bus.clear_topic("c")
+        await bus.publish("a", event("late"), delay=100)
+        await testing.settle(bus, skip_delays=True)
+        await bus.clear_topic("b")
+    assert step.data == ["b", "d", "B", "D", "late"]

@@ -28,7 +28,7 @@ class _Backlog:
 
     @property
     def full(self) -> bool:
-        return self._quota.full if self.inbox is None else self.inbox.admission.at_cap
+        return self._quota.full if self.inbox is None else self.inbox.full
 
     def put(self, message: Message) -> int:
         if self.inbox is not None:

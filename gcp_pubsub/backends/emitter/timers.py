@@ -30,6 +30,8 @@ class Timers:
         self._heap: list[_Timer] = []
         self._by_due: dict[float, _Timer] = {}
         """Those set for one moment share a timer, which keeps them in order."""
+        self._by_topic: dict[str, set[float]] = {}
+        """When each topic has something due, so that clearing it need not look at the others."""
         self._serials = itertools.count()
         self._bytes = 0
         self._skipped = 0.0
@@ -38,6 +40,9 @@ class Timers:
         return sum(len(timer.messages) for timer in self._heap)
 
     def add(self, messages: Sequence[Message], due: float, delay: float) -> None:
+        """Delay messages of one topic."""
+        if not messages:
+            return
         size = sum(len(message.body) for message in messages)
         if self._bytes + size > QUEUE_BYTES:
             raise PubSubError(f"Delayed events are at their cap of {QUEUE_BYTES // 2**20} MiB. Use Redis or Google.")
@@ -48,9 +53,12 @@ class Timers:
             self._by_due[due] = _Timer(when, next(self._serials), due, [], handle)
             heapq.heappush(self._heap, self._by_due[due])
         self._by_due[due].messages.extend(messages)
+        self._by_topic.setdefault(messages[0].topic, set()).add(due)
 
     def next_in(self) -> float | None:
         """Return the seconds until the next is due."""
+        while self._heap and not self._heap[0].messages:
+            heapq.heappop(self._heap)
         return max(0.0, self._heap[0].when - self._now()) if self._heap else None
 
     def skip(self, seconds: float) -> None:
@@ -60,13 +68,19 @@ class Timers:
 
     def clear(self, topic: str | None = None) -> None:
         """Forget a topic's, or all."""
-        for due, timer in list(self._by_due.items()):
+        for due in list(self._by_due) if topic is None else self._by_topic.get(topic, ()):
+            timer = self._by_due[due]
             self._bytes -= sum(len(message.body) for message in timer.messages if topic in (None, message.topic))
             timer.messages[:] = [message for message in timer.messages if topic not in (None, message.topic)]
             if not timer.messages:
                 timer.handle.cancel()
                 del self._by_due[due]
-        self._heap = sorted(self._by_due.values())
+        if topic is None:
+            self._by_topic.clear()
+        else:
+            self._by_topic.pop(topic, None)
+        if len(self._heap) > 2 * len(self._by_due):  # until then, those that were emptied are passed over
+            self._heap = sorted(self._by_due.values())
 
     def _now(self) -> float:
         return self._host.loop.time() + self._skipped
@@ -74,8 +88,14 @@ class Timers:
     def _fire(self, until: float) -> None:
         while self._heap and self._heap[0].when <= until:
             timer = heapq.heappop(self._heap)
+            if not timer.messages:
+                continue
             timer.handle.cancel()
             del self._by_due[timer.due]
+            for topic in {message.topic for message in timer.messages}:
+                self._by_topic[topic].remove(timer.due)
+                if not self._by_topic[topic]:
+                    del self._by_topic[topic]
             for message in timer.messages:
                 self._bytes -= len(message.body)
                 self._deliver(message)
