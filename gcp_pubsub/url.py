@@ -22,7 +22,7 @@ _BACKENDS = {
     "gcp": ("google", "GoogleCloudPubSub"),
 }
 """Each is imported when it is asked for, so that a program pays only for the backend that it runs on."""
-_REDIS_SOCKET = re.compile(r"/(redis|valkey)(-server)?\.sock(et)?\Z")
+_REDIS_SOCKET = re.compile(r"/(redis|valkey)([-_.]?(server|\d{1,5})){0,2}\.sock(et)?\Z|\A(/var)?/run/(redis|valkey)/")
 _PADDING = " \t\r\n\ufeff\"'"
 """What a file or `docker run --env-file` leaves around a value."""
 _TRUTHS = {"yes": "true", "on": "true", "no": "false", "off": "false"}

@@ -39,7 +39,8 @@ Wrapped = TypeVar("Wrapped", bound=PubSub)
 WrappedBus = TypeVar("WrappedBus", bound=Bus)
 
 _BUS_MEMBERS = frozenset(name for name in vars(Bus) if not name.startswith("_"))
-_BACKEND_MEMBERS = frozenset({"push_app", "destroy", "fire_timers"})
+_PASSED_ON = frozenset({"push_app", "destroy", "fire_timers", "_until_stopped", "_transport"})
+"""What backends add, and what `SyncBus` and `settle` ask of a user's subclass, which is no `Bus`."""
 _DEFAULTS = (("local_only", False), ("format", "event"), ("attributes", None), ("delay", None), ("at", None))
 
 
@@ -131,7 +132,7 @@ class CachingPubSub(PubSub, Generic[Inner]):
             if not self._takes(topic, options):
                 return await self._forward_many(topic, events, options)
             stamped = list(map(_unnumbered, _prepared(events, options)))
-            recorded = await self._record(topic, stamped, "local_only" in options)
+            recorded = await self._record(topic, stamped, bool(options.get("local_only")))
             await self._forward_many(topic, map(_numbered, recorded), options)
             return recorded
 
@@ -216,7 +217,7 @@ class CachingPubSub(PubSub, Generic[Inner]):
 
         def __getattr__(self, name: str) -> Any:
             """Have exactly the extras that the inner bus has."""
-            if name not in _BUS_MEMBERS and name not in _BACKEND_MEMBERS:
+            if name not in _BUS_MEMBERS and name not in _PASSED_ON:
                 raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
             return getattr(self._inner, name)
 

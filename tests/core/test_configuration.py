@@ -164,7 +164,10 @@ async def test_a_custom_backend_gets_a_retrys_delay_or_a_nack_after_it(caplog):
     assert (heard, caplog.messages) == ([30, pytest.approx(30)], [])
 
 
-@pytest.mark.parametrize("url", ["unix:///run/redis.sock", "unix:///run/redis/redis-server.sock", "unix:///s?db=1"])
-def test_the_socket_of_redis_is_not_taken_for_our_broker(url):
+@pytest.mark.parametrize(
+    "path", ["/run/redis.sock", "/run/redis/redis-server.sock", "/s?db=1", "/redis_6379.sock", "/var/run/redis/a.sock"]
+)
+def test_the_socket_of_redis_is_not_taken_for_our_broker(path):
+    url = f"unix://{path}"
     with pytest.raises(ConfigurationError, match=r"redis\+unix://"):
         connect(url)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from gcp_pubsub import NotFoundError, PushOptions, Reject
+from gcp_pubsub import Event, NotFoundError, PushOptions, Reject
 from tests.push.support import ACCOUNT, PROJECT, SUBSCRIPTION, Pusher, envelope, token
 from tests.support.waiting import until
 
@@ -177,3 +177,11 @@ async def test_a_subscription_whose_timers_are_missing_takes_no_push(make_bus):
     async with asyncio.timeout(3):
         response = await Pusher(bus.push_app()).request(json=envelope())
     assert response.text.startswith("No callback")
+
+
+async def test_an_event_delayed_again_is_no_repeat_though_the_server_drops_the_header_that_says_so(bus, push):
+    seen, body = [], Event("remind", None, "run").to_json()
+    await bus.subscribe("uploads", seen.append, group=THEIRS)
+    for message_id in ("1", "2", "2"):
+        assert (await push.request(content=body, headers=metadata(message_id=message_id))).status_code == 204
+    assert [event.attributes for event in seen] == [{}, {}]

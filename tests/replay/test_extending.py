@@ -1,5 +1,6 @@
 """The wrapper with a user's own classes: what they override is never passed over."""
 
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -9,11 +10,15 @@ from gcp_pubsub import (
     CachingPubSub,
     Event,
     EventEmitterPubSub,
+    GoogleCloudPubSub,
     InMemoryServerCache,
     Message,
+    PubSubError,
     RedisServerCache,
+    SyncBus,
     with_caching,
 )
+from tests.google.support import GROUP, provision
 from tests.support.collector import Collector
 
 from .support import FourMethods, publish
@@ -130,3 +135,19 @@ async def test_a_cache_that_changes_entries_in_append_and_read_sees_them_all(req
     async with with_caching(EventEmitterPubSub(), cache, key_prefix=f"reversing-{kind}:") as bus:
         sent = await publish(bus, 2)
         assert (await bus.publish("t", sent[0]), await bus.get_history("t")) == (sent[0], sent)
+
+
+async def test_many_events_that_are_not_local_only_are_stored(bus):
+    sent = await bus.publish_many("t", [EVENT], local_only=None)
+    assert await bus.get_history("t") == sent
+
+
+def test_a_blocking_worker_over_a_subclass_raises_what_ends_it(service):
+    mine = type("Mine", (CachingPubSub,), {})
+    make = partial(GoogleCloudPubSub, "p", emulator_host=service.host, create=False, on_error=lambda error: None)
+    provision(service)
+    with SyncBus(lambda: mine(make(), InMemoryServerCache())) as bus:
+        bus.subscribe("jobs", print, group="workers")
+        service.delete_subscription(GROUP)
+        with pytest.raises(PubSubError):
+            bus.serve()

@@ -7,11 +7,14 @@ from typing import Annotated, NamedTuple
 
 import msgspec
 
+from ....attributes import OWN_PREFIX
 from ..protos import Proto, PubsubMessage
 from .headers import attributes_in
 from .refusal import Refusal
 
 _METADATA = "x-goog-pubsub-"
+_PUSHED_AS = f"{OWN_PREFIX}pushed_as"
+"""A server may have dropped the header in which two messages differ, so only CloudEvents can pass for repeats."""
 _REMEDY = "An unwrapped push needs its metadata: set --push-no-wrapper-write-metadata, or turn unwrapping off."
 
 
@@ -54,10 +57,14 @@ def read(headers: Mapping[str, str], body: bytearray, filtered_by: Callable[[str
 
 def _unwrapped(headers: Mapping[str, str], body: bytearray, filtered_by: Callable[[str], Collection[str]]) -> _Body:
     subscription = headers.get(f"{_METADATA}subscription-name")
+    message_id = headers[f"{_METADATA}message-id"]
+    attributes = attributes_in(headers, filtered_by(subscription or ""))
+    if "content-type" not in attributes and "ce-id" not in attributes:
+        attributes[_PUSHED_AS] = message_id
     message = {
-        "messageId": headers[f"{_METADATA}message-id"],
+        "messageId": message_id,
         "data": bytes(body),
-        "attributes": attributes_in(headers, filtered_by(subscription or "")),
+        "attributes": attributes,
         "orderingKey": headers.get(f"{_METADATA}ordering-key"),
         "publishTime": headers.get(f"{_METADATA}publish-time"),
     }
