@@ -22,7 +22,7 @@ from gcp_pubsub import (
     in_thread,
 )
 from gcp_pubsub.callback import Shape
-from gcp_pubsub.options import Settings
+from gcp_pubsub.engine.settings import Settings
 from tests.engine.clock import now, virtual
 
 
