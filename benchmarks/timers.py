@@ -4,7 +4,6 @@ import argparse
 import asyncio
 import itertools
 import signal
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -26,6 +25,8 @@ PUBLISH_RATE = 4000
 MONTH = 30 * 86_400 - 60
 ON_TIME = 1.0
 TITLES = {"double": "Stand-in", "redis": "Redis"}
+RUNS = ("calm", "kills", "memory")
+COLUMNS = ["Broker", "Timers", "kill -9", "Lost", "Early", "Duplicated", "Median late", "99% late", "Latest", "Memory"]
 
 
 @dataclass(frozen=True)
@@ -100,40 +101,39 @@ def _outcome(crew: Crew, expected: int, problems: list[str]) -> Outcome:
     )
 
 
+def _row(broker: str, count: int, o: Outcome) -> list[str]:
+    counts = (f"{number:,}" for number in (count, o.kills, o.lost, o.early, o.duplicated))
+    return [TITLES[broker], *counts, *(f"{o.late_by(share):.2f} s" for share in (0.5, 0.99, 1)), mebibytes(o.peak_rss)]
+
+
+def _measure(run: str, broker: str, count: int, seconds: float) -> tuple[list[list[str]], list[str]]:
+    """Return the rows of one run on one broker, and what fell short."""
+    if run == "memory":
+        outcomes = {timers: asyncio.run(wait(broker, timers, 5)) for timers in (count // 10, count)}
+    else:
+        outcomes = {count: asyncio.run(fire(broker, count, seconds, kill_every=5 if run == "kills" else None))}
+    problems = [problem for outcome in outcomes.values() for problem in outcome.problems]
+    if run == "calm" and not outcomes[count].late_by(0.99) <= ON_TIME:
+        problems.append(f"over 1% fired more than {ON_TIME:g} s late")
+    if run == "memory" and outcomes[count].peak_rss > MEMORY_TOLERANCE * outcomes[count // 10].peak_rss:
+        problems.append("ten times the timers took over 20% more memory")
+    return [_row(broker, *item) for item in outcomes.items()], [f"{TITLES[broker]}: {text}" for text in problems]
+
+
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks timers", description=__doc__)
     parser.add_argument("--brokers", nargs="+", choices=TITLES, default=list(TITLES))
-    parser.add_argument("--runs", nargs="+", choices=("kills", "calm", "memory"), default=("kills", "calm", "memory"))
+    parser.add_argument("--runs", nargs="+", choices=RUNS, default=RUNS)
     parser.add_argument("--timers", type=int, default=100_000)
     parser.add_argument("--seconds", type=float, default=120, help="over which they fall due; default 120")
     _page.add_option(parser)
     options = parser.parse_args(argv)
     if options.timers < 10 or options.seconds <= 0:
         parser.error("--timers must be at least 10, and --seconds above 0")
-    columns = "Timers", "kill -9", "Lost", "Early", "Duplicated", "Median late", "99% late", "Latest", "Peak memory"
-    rows: list[list[str]] = []
-    problems: list[str] = []
-
-    def show(title: str, count: int, o: Outcome) -> Outcome:
-        counts = (f"{number:,}" for number in (count, o.kills, o.lost, o.early, o.duplicated))
-        rows.append([title, *counts, *(f"{o.late_by(share):.2f} s" for share in (0.5, 0.99, 1)), mebibytes(o.peak_rss)])
-        print(*rows[-1], sep=" | ", file=sys.stderr)
-        problems.extend(f"{title}: {problem}" for problem in o.problems)
-        return o
-
-    count, seconds = options.timers, options.seconds
-    for broker in options.brokers:
-        title = TITLES[broker]
-        if "kills" in options.runs:
-            show(f"{title}, with kills", count, asyncio.run(fire(broker, count, seconds, kill_every=5)))
-        if "calm" in options.runs:
-            calm = show(f"{title}, without", count, asyncio.run(fire(broker, count, seconds)))
-            if not calm.late_by(0.99) <= ON_TIME:
-                problems.append(f"{title}: over 1% fired more than {ON_TIME:g} s late")
-        if "memory" in options.runs:
-            few, many = (
-                show(f"{title}, due in a month", n, asyncio.run(wait(broker, n, 5))) for n in (count // 10, count)
-            )
-            if many.peak_rss > MEMORY_TOLERANCE * few.peak_rss:
-                problems.append(f"{title}: ten times the timers took over 20% more memory")
-    return conclude("timers", ["Run", *columns], rows, problems, page=options.page)
+    status = 0
+    for run in options.runs:
+        results = [_measure(run, broker, options.timers, options.seconds) for broker in options.brokers]
+        rows, problems = [row for rows, _ in results for row in rows], [text for _, texts in results for text in texts]
+        print(f"\n{run}:")
+        status |= conclude(f"timers-{run}", COLUMNS, rows, problems, page=options.page)
+    return status
