@@ -3,8 +3,9 @@
 import asyncio
 import contextvars
 import os
+import sys
 import threading
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -64,7 +65,7 @@ class _Call:
             self.result = await work()
         except asyncio.CancelledError:
             self.end(Stopped("The bus was closed during this call."))
-        except (Exception, SystemExit) as error:
+        except BaseException as error:  # whatever it is, the caller must not be left waiting
             self.end(error)
         else:
             self.end(None)
@@ -206,6 +207,26 @@ def borrowed() -> Iterator[Portal]:
     finally:
         portal.release(holder)
         portal.join()
+
+
+def keep_tokens_coming() -> None:
+    """gRPC starts a thread for each call's token, and Python 3.12 starts none at exit. The loop then stands in.
+
+    Otherwise the last acks, and an exit handler's publishes, would go without a token.
+    """
+    core: Any = sys.modules.get("grpc._cython.cygrpc")
+    if sys.version_info[:2] != (3, 12) or not hasattr(core, "_spawn_callback_in_thread"):
+        return
+
+    def spawn(call: Callable[..., object], arguments: Sequence[object]) -> None:
+        try:
+            core._spawn_callback_in_thread(call, arguments)
+        except RuntimeError:
+            if (portal := _current) is None:
+                raise
+            portal.post(call, *arguments)
+
+    core.set_async_callback_func(spawn)
 
 
 def refuse_on_a_loop() -> None:

@@ -21,7 +21,7 @@ from ..runtime.tasks import Runtime
 from ..threads import InThread, Pool
 from . import green
 from .callbacks import Threaded, is_async, working_for
-from .portal import Portal, Stopped, borrowed, hold, refuse_on_a_loop
+from .portal import Portal, Stopped, borrowed, hold, keep_tokens_coming, refuse_on_a_loop
 
 T = TypeVar("T")
 
@@ -61,6 +61,8 @@ class Session:
         if self._portal is None:
             if green.is_active():
                 green.prepare_grpc()
+            else:
+                keep_tokens_coming()
             portal = hold(self)
             self._move_on_error(portal)
             self._portal = portal

@@ -103,6 +103,28 @@ def test_an_error_is_raised_in_the_caller(bus):
         bus.publish("jobs", step(), dealy=1)
 
 
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, GeneratorExit, type("Timeout", (BaseException,), {})])
+def test_what_is_no_exception_reaches_the_caller_too(kind):
+    class Failing(Minimal):
+        async def flush(self):
+            raise kind
+
+    bus, raised = SyncBus(Failing), []
+
+    def call():
+        try:
+            bus.flush()
+        except kind as error:
+            raised.append(error)
+
+    caller = threading.Thread(target=call, daemon=True)
+    caller.start()
+    caller.join(2)
+    assert len(raised) == 1
+    del Failing.flush
+    bus.close()
+
+
 async def test_a_call_on_an_event_loop_says_what_to_use():
     bus = connect_sync("memory://")
     for call in (lambda: bus.publish("jobs", step()), bus.close, bus.hold_lease("key").__enter__):

@@ -256,6 +256,13 @@ def test_under_gevent_tokens_are_fetched_and_sent_over_tls(start):
         assert [call.token for call in service.calls("Publish")] == [service.tokens_seen[-1]] != ["token-1"]
 
 
+def test_calls_at_exit_carry_their_tokens(start):
+    """Python 3.12 starts no thread at exit, and gRPC wants one for each token."""
+    with Service(tls=True, role=None, tokens={"token": "editor"}) as service:
+        assert start("exiting_tls.py", service.host, service.ca_pem.decode()).finish() == ""
+        assert (service.count("Publish"), service.stats().acked) == (2, 1)
+
+
 def test_eventlet_is_refused_at_once(bus, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "eventlet.patcher", SimpleNamespace(is_monkey_patched=lambda module: True))
