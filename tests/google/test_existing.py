@@ -146,9 +146,24 @@ async def test_a_filter_that_someone_else_wrote_is_kept(service, make_bus, wante
     assert await worker.has(1) == [1]
 
 
-async def test_a_group_without_a_filter_is_filtered_here_with_a_warning(make_bus, caplog):
-    bus, worker = make_bus(), Collector()
+@pytest.mark.parametrize("maker", ["a worker", "someone else"])
+async def test_a_filter_is_refused_on_a_group_that_was_made_to_take_everything(service, make_bus, maker):
+    if maker == "a worker":
+        await (first := make_bus()).subscribe("jobs", Collector(), group="workers")
+        await first.aclose()
+    else:
+        provision(service)
+    bus = make_bus()
     await bus.init("jobs", "workers")
+    await bus.publish("jobs", step(1))
+    with pytest.raises(ConfigurationError, match=f'no filter.*`attributes.region = "eu"`.*group={GROUP!r}'):
+        await bus.subscribe("jobs", Collector(), group="workers", filter=EU)
+    assert service.stats(GROUP).backlog == 1
+
+
+async def test_a_group_that_init_made_is_filtered_here_with_a_warning(make_bus, caplog):
+    bus, worker = make_bus(), Collector()
+    await make_bus().init("jobs", "workers")
     await bus.subscribe("jobs", worker, group="workers", filter=EU)
     await bus.publish("jobs", step(1))
     await bus.publish("jobs", step(2), attributes=EU)
@@ -166,3 +181,33 @@ async def test_a_filter_too_long_for_google_is_refused_for_a_group_alone(service
     await bus.publish("jobs", step(1))
     await bus.publish("jobs", step(2), attributes=long)
     assert await watcher.has(1) == [2]
+
+
+async def test_a_restarted_emulator_gets_a_group_back_with_its_filter(service, make_bus):
+    bus, worker = make_bus(), Collector()
+    await bus.subscribe("jobs", worker, group="workers", filter=EU)
+    await bus.unsubscribe("jobs", worker)
+    await bus.init("jobs", "workers")
+    service.wipe()
+    await bus.publish("jobs", step())
+    assert service.subscriptions()[GROUP].filter == 'attributes.region = "eu"'
+
+
+@pytest.mark.parametrize(
+    "group",
+    [f" {THEIRS}", f"{THEIRS}\n", f"{THEIRS}/", f"//pubsub.googleapis.com/{THEIRS}", "projects/p/subscription/s"],
+)
+async def test_a_name_that_is_slightly_off_makes_no_group_of_its_own(service, make_bus, group):
+    bus = make_bus()
+    with pytest.raises(ConfigurationError, match="projects/PROJECT/subscriptions/NAME"):
+        await bus.subscribe("uploads", Collector(), group=group)
+    with pytest.raises(ConfigurationError, match="projects/PROJECT/subscriptions/NAME"):
+        await bus.init("uploads", group)
+    assert service.calls() == []
+
+
+@pytest.mark.parametrize("group", [None, "workers"])
+async def test_a_subscription_given_as_the_topic_is_refused_with_its_place(service, make_bus, group):
+    with pytest.raises(ConfigurationError, match=f"group={THEIRS!r}"):
+        await make_bus().subscribe(THEIRS, Collector(), group=group)
+    assert service.calls() == []

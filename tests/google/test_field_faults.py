@@ -69,6 +69,40 @@ async def test_a_topic_deleted_under_a_worker_is_reported_once(service, make_bus
     assert f"{TOPIC} was deleted" in str(error)
 
 
+@pytest.mark.parametrize("failure", [StatusCode.UNAUTHENTICATED, StatusCode.FAILED_PRECONDITION])
+async def test_a_look_that_fails_is_not_the_last_and_names_no_topic_by_guess(
+    service, make_bus, errors, impatient, failure
+):
+    provision(service)
+    service.faults.refuse("GetSubscription", failure)
+    await make_bus().subscribe("any label", Collector(), group=GROUP)
+    service.delete_topic(TOPIC)
+    [error] = await until(lambda: errors, 2)
+    assert str(error).startswith(f"The topic of {GROUP} was deleted")
+
+
+async def test_a_worker_that_is_denied_as_it_resumes_keeps_trying(service, make_bus):
+    bus, worker = make_bus(), Collector()
+    await bus.subscribe("jobs", worker, group="workers")
+    await bus.pause()
+    await bus.publish("jobs", step(1))
+    with service.faults.refuse("*", DENIED, times=None):
+        await bus.resume()
+        await until(lambda: not bus.health().ok)
+        assert bus.health().subscriptions[0].state == "reconnecting"
+    assert await worker.has(1) == [1]
+
+
+async def test_a_group_that_went_during_a_pause_is_not_made_again_in_silence(service, make_bus, caplog):
+    bus = make_bus()
+    await bus.subscribe("jobs", Collector(), group="workers")
+    await bus.pause()
+    service.delete_subscription(GROUP)
+    await bus.resume()
+    assert GROUP in service.subscriptions()
+    assert "What it held is lost" in caplog.text
+
+
 async def test_a_silent_stream_looks_ever_more_rarely_and_never_without_the_right(service, make_bus, errors, impatient):
     provision(service)
     service.create_subscription("projects/p/subscriptions/jobs-bare", TOPIC)

@@ -6,6 +6,7 @@ import pytest
 from grpc import StatusCode
 
 from gcp_pubsub import AccessError, ConfigurationError, NotFoundError
+from gcp_pubsub.backends.google.names import Names
 from tests.support.collector import Collector
 from tests.support.waiting import until
 
@@ -177,3 +178,16 @@ async def test_destroy_takes_the_dead_letters_made_for_someone_elses_group(servi
     assert service.stats(DEAD).backlog == 1
     await bus.destroy("jobs")
     assert everything(service) == set()
+
+
+async def test_destroy_spares_another_groups_dead_letters_that_a_subscription_shares(service, make_bus):
+    bus = make_bus()
+    await bus.init("jobs", "workers")
+    await bus.init(odd := "ü" * 300, "workers")
+    kept = {TOPIC, GROUP, DEAD_TOPIC, DEAD}
+    topic = Names("p").topic(odd)
+    service.create_subscription(
+        "projects/p/subscriptions/audit", topic, dead_letter_policy={"dead_letter_topic": DEAD_TOPIC}
+    )
+    await bus.destroy(odd)
+    assert everything(service) == kept

@@ -4,6 +4,7 @@ import asyncio
 import json
 import warnings
 from contextlib import ExitStack
+from datetime import UTC, datetime
 
 import pytest
 from cloudevents.conversion import to_binary, to_structured
@@ -276,6 +277,42 @@ async def test_a_seek_works_on_the_emulator_without_ordering(emulated_bus):
     await bus.flush()
     await bus.seek("jobs", "workers", "earliest")
     assert await worker.has(2) == [1, 1]
-    await (ordered := emulated_bus()).init("jobs", "ordered")
+
+
+async def test_a_seek_back_works_on_the_emulator_with_ordering(emulated_bus, errors):
+    bus, worker, other = emulated_bus(retention=3600), Collector(), Collector()
+    await bus.subscribe("jobs", worker, group="workers")
+    await bus.subscribe("jobs", other, group="others")
+    await bus.publish("jobs", step(0), attributes={"region": "eu"})
+    await asyncio.sleep(0.02)  # the emulator's clock counts milliseconds
+    between = datetime.now(UTC)
+    await asyncio.sleep(0.02)
+    await bus.publish_many("jobs", [step(1), step(2)])
+    for seeker, count, to in ((bus, 3, between), (emulated_bus(), 5, "earliest")):
+        await worker.has(count)
+        await bus.flush()
+        await seeker.seek("jobs", "workers", to)
+    await bus.publish("jobs", step(3))
+    assert await worker.has(9) == [0, 1, 2, 1, 2, 0, 1, 2, 3]
+    assert worker.events[5] == worker.events[0]
+    assert (await other.has(4), errors) == ([0, 1, 2, 3], [])
+
+
+async def test_a_seek_to_latest_works_on_the_emulator_with_ordering(emulated_bus):
+    bus, worker = emulated_bus(), Collector()
+    await bus.init("jobs", "workers")
+    await bus.publish_many("jobs", [step("old", f"run-{n % 2}") for n in range(1500)])
+    await bus.seek("jobs", "workers", "latest")
+    await bus.subscribe("jobs", worker, group="workers")
+    await bus.publish("jobs", step("new", "run-0"))
+    assert await worker.has(1) == ["new"]
+
+
+async def test_the_emulator_does_not_seek_back_what_it_would_have_to_make_something_for(emulated_bus, project):
+    bus, worker = emulated_bus(retention=3600), Collector()
+    await bus.init("jobs", "workers")
+    await bus.publish("jobs", step(1))
     with pytest.raises(ConfigurationError, match="ordering='none'"):
-        await ordered.seek("jobs", "ordered", "latest")
+        await bus.seek("jobs", f"projects/{project}/subscriptions/jobs-workers", "earliest")
+    await bus.subscribe("jobs", worker, group="workers")
+    assert await worker.has(1) == [1]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from ...errors import ConfigurationError
 from .config import about_project_number
-from .names import DELETED_TOPIC, LABEL
+from .names import DELETED_TOPIC, LABEL, UNFILTERED_LABEL
 from .protos import Proto
 
 _FILTER_TOKEN = re.compile(r'"(?:\\.|[^"\\])*"|\S')
@@ -30,14 +30,24 @@ def differences(existing: Proto, wanted: Proto) -> Iterator[str]:
 
 
 def check_filter(subscription: Proto, wanted: str) -> None:
-    """A worker without a filter may read a subscription that someone else has given one."""
-    if not subscription.filter or not (wanted or LABEL in subscription.labels):
+    """Refuse a worker whose filter is not its group's, but for two cases.
+
+    `init` takes no filter, so a group that it made is open to any. And a worker without one skips nothing, so it may
+    read a subscription that someone else has given one.
+    """
+    existing, labels = subscription.filter, subscription.labels
+    if _FILTER_TOKEN.findall(existing) == _FILTER_TOKEN.findall(wanted):
         return
-    if _FILTER_TOKEN.findall(subscription.filter) != _FILTER_TOKEN.findall(wanted):
-        raise ConfigurationError(
-            f"{subscription.name} has the filter `{subscription.filter}`, but this worker has "
-            f"{f'`{wanted}`' if wanted else 'none'}. Google cannot change a filter: pass the same, or use a new group."
-        )
+    if not existing and LABEL in labels and UNFILTERED_LABEL not in labels:
+        return
+    if not wanted and LABEL not in labels:
+        return
+    has = f"the filter `{existing}`" if existing else "no filter"
+    by_name = f" To ack the rest unseen for all its readers, pass group={subscription.name!r}." if wanted else ""
+    raise ConfigurationError(
+        f"{subscription.name} has {has}, but this worker has {f'`{wanted}`' if wanted else 'none'}. "
+        f"Google cannot change a filter: pass the same, or use a new group.{by_name}"
+    )
 
 
 def check_topic(subscription: Proto, topic_path: str) -> None:

@@ -3,7 +3,10 @@
 import asyncio
 from collections.abc import Callable
 
-from ...errors import NotFoundError, PubSubError, UnavailableError
+from grpc import StatusCode
+
+from ...errors import NotFoundError, PubSubError
+from . import status
 from .names import DELETED_TOPIC
 from .resources import Resources
 
@@ -15,12 +18,12 @@ LAST_LOOK = 3600.0
 class Lookout:
     """Calls `alarm` once. The streams stay open, since the subscription may still hold events."""
 
-    def __init__(self, resources: Resources, path: str, topic_path: str, alarm: Callable[[PubSubError], None]) -> None:
+    def __init__(self, resources: Resources, path: str, topic: str, alarm: Callable[[PubSubError], None]) -> None:
         self.found: PubSubError | None = None
         self._resources = resources
         self._runtime = resources.connection.runtime
         self._path = path
-        self._topic_path = topic_path
+        self._topic = topic
         self._alarm = alarm
         self._heard_at = self._runtime.loop.time()
         self._task: asyncio.Task[None] | None = None
@@ -44,15 +47,15 @@ class Lookout:
     async def _look(self, pause: float) -> None:
         try:
             subscription = await self._resources.find(self._path)
-        except UnavailableError:
+        except PubSubError as error:
+            if status.code_of(error) is StatusCode.PERMISSION_DENIED:
+                return  # the subscriber role cannot look
             subscription = None  # the stream tells of an outage, as of a subscription that is gone
-        except PubSubError:
-            return  # the subscriber role cannot look
         if subscription is None or subscription.topic != DELETED_TOPIC:
             self._timer = self._runtime.loop.call_later(pause, self._wake)
             return
         self.found = NotFoundError(
-            f"The topic {self._topic_path} was deleted, so {self._path} gets nothing new, even from a new topic of "
+            f"The topic {self._topic} was deleted, so {self._path} gets nothing new, even from a new topic of "
             "that name. Delete the subscription once it is empty, and subscribe again."
         )
         self._alarm(self.found)

@@ -5,8 +5,13 @@ import re
 import secrets
 from dataclasses import dataclass
 
+from ...errors import ConfigurationError
+
 LABEL = "gcp-pubsub"
 """Marks what this library made, with its role: `topic`, `group`, `dead`, `timers` or `private`."""
+
+UNFILTERED_LABEL = "gcp-pubsub-unfiltered"
+"""Marks a group that was made by a worker without a filter, and not by `init`, which says nothing of filters."""
 
 DELETED_TOPIC = "_deleted-topic_"
 
@@ -16,7 +21,8 @@ RESERVED = "(?ai:goog)"
 _LEGAL = re.compile(r"[A-Za-z][A-Za-z0-9._~-]{2,254}")
 _ILLEGAL_RUN = re.compile(r"[^A-Za-z0-9._~-]+")
 _TOPIC_PATH = re.compile(r"projects/([^/]+)/topics/([^/]+)")
-_SUBSCRIPTION_PATH = re.compile(r"projects/[^/]+/subscriptions/[^/]+")
+_SUBSCRIPTION_PATH = re.compile(r"projects/[^/\s]+/subscriptions/[^/\s]+")
+_LIKE_A_SUBSCRIPTION_PATH = re.compile(r"projects/[^/]*/subscriptions?/")
 
 MAX_VALUE_BYTES = 1000
 """For ordering keys and attribute values, which hold a kilobyte."""
@@ -34,6 +40,16 @@ def resource_id(name: str, reserved: str = RESERVED) -> str:
 def is_named(group: str | None) -> bool:
     """Whether a group is the full name of someone's subscription."""
     return group is not None and _SUBSCRIPTION_PATH.fullmatch(group) is not None
+
+
+def check_places(topic: str, group: str | None) -> None:
+    """Refuse a subscription's name that is misspelt or misplaced. It would be mapped, and a new, silent one made."""
+    if is_named(group):
+        return
+    if group is not None and _LIKE_A_SUBSCRIPTION_PATH.search(group):
+        raise ConfigurationError(f"The group {group!r} is not quite of the form projects/PROJECT/subscriptions/NAME.")
+    if is_named(topic):
+        raise ConfigurationError(f"{topic} is a subscription, not a topic. To read it, pass group={topic!r}.")
 
 
 def bounded(text: str) -> str:

@@ -1,6 +1,7 @@
 """The service's methods, over the raw protobuf classes. Their proto-plus wrappers cost several times more."""
 
 from collections.abc import Callable
+from datetime import datetime
 from typing import Any, NamedTuple
 
 from google.iam.v1 import iam_policy_pb2, policy_pb2
@@ -75,3 +76,9 @@ TEST_IAM_PERMISSIONS = Method(
     "resource",
     "viewer",
 )
+
+
+def seek_request(subscription: str, when: datetime) -> Proto:
+    request = SEEK.request(subscription=subscription)
+    request.time.FromDatetime(when)
+    return request

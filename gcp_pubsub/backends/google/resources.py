@@ -15,7 +15,7 @@ from ...transport import Spec
 from . import comparing, owner, protos
 from .connection import Connection
 from .directory import Directory
-from .names import LABEL, GroupPaths, Names
+from .names import LABEL, UNFILTERED_LABEL, GroupPaths, Names
 from .protos import Proto
 from .status import AlreadyExistsError
 
@@ -98,6 +98,8 @@ class Resources:
     async def ensure_group(self, paths: GroupPaths, spec: Spec, *, reading: bool = True) -> Proto:
         """Return a group's subscription as it stands, made if it was missing."""
         wanted = self._group(paths, spec)
+        if reading and not wanted.filter:
+            wanted.labels[UNFILTERED_LABEL] = "true"
         existing = await self.find(paths.subscription)
         if existing is None:
             if len(wanted.filter.encode()) > MAX_FILTER_BYTES:
@@ -112,7 +114,8 @@ class Resources:
         if reading:
             comparing.check_filter(existing, wanted.filter)
         if self._config.quirks.forgets:
-            self._emulated_groups.setdefault(paths.topic, {})[paths] = spec
+            groups = self._emulated_groups.setdefault(paths.topic, {})
+            groups[paths] = spec if reading else groups.get(paths, spec)  # `init` knows nothing of its filter
         if self._config.push is not None:
             await self._redirect(existing, wanted)
         elif reading and existing.push_config.push_endpoint:
@@ -340,6 +343,10 @@ def _destination(subscription: Proto) -> tuple[str, str, str, int]:
 
 
 def _dead_topics_of(subscription: Proto) -> set[str]:
-    """A group that someone else made may have no policy or another, and yet have had events parked."""
+    """A name that was mapped has its dead topic only in its policy. But a policy may also name another group's."""
     _, project, _, name = subscription.name.split("/")
-    return {subscription.dead_letter_policy.dead_letter_topic, Names(project).topic(f"{name}.dead")} - {""}
+    topics, in_policy = {Names(project).topic(f"{name}.dead")}, subscription.dead_letter_policy.dead_letter_topic
+    stem = name.rpartition("-")[0]  # without the hash
+    if in_policy.startswith(f"projects/{project}/topics/{f'{stem}.dead'[:200]}"):
+        topics.add(in_policy)
+    return topics

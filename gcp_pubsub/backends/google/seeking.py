@@ -8,28 +8,29 @@ from grpc import StatusCode
 
 from ...callback import logger
 from ...errors import AccessError, ConfigurationError, NotFoundError, PubSubError
-from . import protos, status
+from . import imitation, protos, status
 from .connection import Connection
 from .names import DELETED_TOPIC
+from .resources import Resources
 
 _EARLIEST = datetime(2000, 1, 1, tzinfo=UTC)
 
 
-async def seek(connection: Connection, path: str, to: datetime | Literal["earliest", "latest"]) -> None:
-    now = datetime.now(UTC)
+async def seek(resources: Resources, topic: str, group: str, to: datetime | Literal["earliest", "latest"]) -> None:
+    connection, now = resources.connection, datetime.now(UTC)
+    path = (await resources.paths.group(topic, group)).subscription
     when = _EARLIEST if to == "earliest" else now if to == "latest" else min(max(to, _EARLIEST), now)
     if when < now:
         await _check_retention(connection, path)
-    request = protos.SEEK.request(subscription=path)
-    request.time.FromDatetime(when)
     try:
-        await connection.call(protos.SEEK, request)
+        await connection.call(protos.SEEK, protos.seek_request(path, when))
     except PubSubError as error:
-        if status.code_of(error) is not StatusCode.UNIMPLEMENTED:
+        if status.code_of(error) is not StatusCode.UNIMPLEMENTED or not connection.config.emulator:
             raise
-        raise ConfigurationError(
-            f"{error} The emulator cannot seek a subscription that keeps order. Try it with ordering='none'."
-        ) from error.__cause__
+        if when < now:  # the emulator cannot seek a subscription that keeps order
+            await imitation.back(resources, path, group, when)
+        else:
+            await imitation.drain(connection, path)
 
 
 async def _check_retention(connection: Connection, path: str) -> None:

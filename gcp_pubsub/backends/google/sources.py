@@ -57,7 +57,7 @@ class SubscriptionSource(ABC):
         if self.deleted:
             return False
         if after_outage:
-            await self.provide(self._audience)
+            await self._provide()
             logger.warning("%s was gone after an outage, and has been made again. What it held is lost.", self.path)
             return True
         try:
@@ -68,7 +68,7 @@ class SubscriptionSource(ABC):
     def look_out(self, alarm: Callable[[PubSubError], None]) -> Lookout | None:
         """Watch for the topic's deletion, where admin calls are allowed."""
         allowed = self.private or self._connection.config.create
-        return Lookout(self._resources, self.path, self.topic_path, alarm) if allowed else None
+        return Lookout(self._resources, self.path, self._topic_in_words, alarm) if allowed else None
 
     def end(self, error: PubSubError, *, deleted: bool = False) -> None:
         self.deleted = self.deleted or deleted
@@ -76,6 +76,10 @@ class SubscriptionSource(ABC):
 
     async def close(self) -> None:
         self._resources.readers.discard(self)
+
+    @property
+    def _topic_in_words(self) -> str:
+        return self.topic_path
 
     @abstractmethod
     async def _provide(self) -> Proto | None: ...
@@ -96,6 +100,17 @@ class GroupSource(SubscriptionSource):
         self._spec = spec
         self._dead = dead
 
+    async def provide(self, audience: Audience) -> Proto | None:
+        """After a pause or a seek one look will do. If that is denied, the stream says so and waits for the grant."""
+        if self.seen and self._managed:
+            try:
+                if (found := await self._resources.find(self.path)) is not None:
+                    return found
+            except AccessError:
+                return None
+            logger.warning("%s was gone after a pause, and is made again. What it held is lost.", self.path)
+        return await super().provide(audience)
+
     async def park(self, letter: Letter) -> None:
         assert self._dead is not None
         if not self.deleted:  # or a run's last callback could bring its cleared dead letters back
@@ -112,6 +127,11 @@ class GroupSource(SubscriptionSource):
                 "Apply the Terraform module, or call init(topic, group) with create=True."
             )
         return False
+
+    @property
+    def _topic_in_words(self) -> str:
+        """With a subscription's name, the topic that the caller gave is only a label."""
+        return f"of {self.path}" if self.named else self.topic_path
 
     async def _provide(self) -> Proto | None:
         paths = await self._resources.paths.group(self.topic, self._group)

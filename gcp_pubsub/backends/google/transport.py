@@ -10,7 +10,7 @@ from . import seeking, status
 from .config import Config
 from .connection import Connection
 from .dead_letters import DeadLetters
-from .names import is_named
+from .names import check_places, is_named
 from .pull import GroupFeed, PeekFeed, PullFeed
 from .push.feed import PushFeed
 from .resources import Resources
@@ -44,9 +44,11 @@ class GoogleTransport(Transport):
         return await self._sender.send(topic, batch)
 
     def attach(self, spec: Spec) -> Feed:
+        check_places(spec.topic, spec.group)
         return self.timers.around(self._watcher(spec) if spec.group is None else self._worker(spec, spec.group), spec)
 
     async def init(self, topic: str, group: str | None) -> None:
+        check_places(topic, group)
         if is_named(group):
             return
         if group is not None:
@@ -104,7 +106,7 @@ class GoogleTransport(Transport):
     async def seek(self, topic: str, group: str, to: datetime | Literal["earliest", "latest"]) -> None:
         if not is_named(group):
             self._check_group(topic)
-        await seeking.seek(self.connection, (await self.resources.paths.group(topic, group)).subscription, to)
+        await seeking.seek(self.resources, topic, group, to)
 
     async def close(self) -> None:
         try:

@@ -1,0 +1,82 @@
+"""Seeking a subscription that keeps order on the emulator, which cannot do that itself."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from datetime import datetime
+
+from grpc import aio
+from msgspec.structs import replace
+
+from ...errors import ConfigurationError
+from . import messages, protos, receipts
+from .connection import Connection
+from .messages import REDRIVE_GROUP, REDRIVE_ID
+from .names import bounded, is_named
+from .protos import Proto
+from .resources import Resources
+from .responses import Response
+from .sender import Verbatim
+from .stream import HALF_CLOSE
+
+QUIET = 0.7
+"""After this many seconds without an old message, a subscription counts as drained."""
+
+_IMITATED = "seek-"
+"""How the redrive id starts on what a seek publishes, so that the next one does not bring it back too."""
+
+
+async def back(resources: Resources, path: str, group: str, when: datetime) -> None:
+    """Read the topic's past through a subscription without ordering, and publish it again for this group alone."""
+    connection = resources.connection
+    topic = (await connection.call(protos.GET_SUBSCRIPTION, subscription=path)).topic
+    if is_named(group) or not (await connection.call(protos.GET_TOPIC, topic=topic)).message_retention_duration.seconds:
+        raise ConfigurationError(
+            f"The emulator cannot seek {path}, which keeps order, and the library does so for it only for a group that "
+            "is not read by name, on a topic with retention=. Try it on a subscription made with ordering='none'."
+        )
+    spare = connection.names.private(topic)
+    await resources.obtain(resources.lasting(spare, topic, "private"))
+    try:
+        backlog = await drain(connection, path)  # first, so that what is published meanwhile comes twice, if anything
+        await connection.call(protos.SEEK, protos.seek_request(spare, when))
+        found = {int(proto.message_id): messages.read(proto) for proto in backlog + await drain(connection, spare)}
+    finally:
+        await resources.delete_subscription(spare)
+    marks = {REDRIVE_GROUP: bounded(group), REDRIVE_ID: f"{_IMITATED}{secrets.token_hex(8)}"}
+    again = []
+    for _, message in sorted(found.items()):
+        attributes, since = message.attributes, message.published_at or when
+        theirs = attributes.get(REDRIVE_GROUP, marks[REDRIVE_GROUP]) != marks[REDRIVE_GROUP]
+        if since >= when and not theirs and not attributes.get(REDRIVE_ID, "").startswith(_IMITATED):
+            known_by = {messages.ID: message.id, messages.CREATED_AT: since.isoformat()}
+            again.append(replace(message, topic=Verbatim(topic), attributes={**attributes, **known_by, **marks}))
+    await connection.runtime.send(again)
+
+
+async def drain(connection: Connection, path: str) -> list[Proto]:
+    """Ack and return what waits. It takes a stream, since the emulator's Pull can fail on such a subscription."""
+    loop, began, drained = connection.runtime.loop, time.time_ns(), asyncio.Event()
+    taken: list[Proto] = []
+
+    async def requests() -> AsyncIterator[Proto]:
+        yield protos.STREAMING_PULL.request(subscription=path, stream_ack_deadline_seconds=60)
+        await drained.wait()
+
+    timer = loop.call_later(QUIET, drained.set)
+    try:
+        async with connection.channels.streaming_pull(path, requests(), drained.set) as call:
+            with suppress(TimeoutError):
+                while (raw := await asyncio.wait_for(call.read(), QUIET + HALF_CLOSE)) is not aio.EOF:
+                    received = Response(raw).received_messages
+                    taken += [one.message for one in received]
+                    await connection.persist(receipts.acknowledge, connection, path, [one.ack_id for one in received])
+                    if any(one.message.publish_time.ToNanoseconds() < began for one in received):
+                        timer.cancel()
+                        timer = loop.call_later(QUIET, drained.set)
+    finally:
+        timer.cancel()
+        drained.set()
+    return taken
