@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from ..errors import ClosedError, InvalidEventError, PubSubError, UnavailableError
 from ..options import check_seconds
-from ..runtime.failures import as_pubsub_error, caused, copied
+from ..runtime.failures import as_pubsub_error, caused, copied, is_own_cancellation
 from ..runtime.tasks import Runtime
 from ..runtime.waiting import Budget, backoff
 from ..transport import Unreachable
@@ -191,11 +191,12 @@ class Publisher(Generic[Payload, Result]):
         self._line_up(line)
         try:
             await self._deliver(line, _wanted(batch))
-        except asyncio.CancelledError:
-            batch += line.queue
-            line.queue.clear()
-            if unsent := _wanted(batch):
-                _fail(unsent, UnavailableError(f"A publish to {self._name(unsent)} was cut off. Try again."))
+        except asyncio.CancelledError as error:
+            if is_own_cancellation(error):  # the loop is ending, and no later turn will come
+                batch += line.queue
+                line.queue.clear()
+            if cut := _wanted(batch):
+                self._give_up(line, cut, UnavailableError(f"A publish to {self._name(cut)} was cut off. Try again."))
             raise
         finally:
             self._unpack(line.sending.pop(id(batch)))

@@ -121,3 +121,15 @@ async def test_destinations_take_turns_and_a_slow_loop_starts_more_at_once(monke
     outcomes.append(wire.send("late", key=99))
     await asyncio.gather(*outcomes)
     assert wire.requests[-1] == [99, "late"]
+
+
+@virtual
+async def test_a_leaked_cancellation_fails_its_own_request_at_once_beside_unordered_others():
+    wire, began = Wire(asyncio.CancelledError(), request_items=1), now()
+    first, *others = [wire.send(n, run_id=None) for n in range(20)][:4]
+    with pytest.raises(UnavailableError, match="cut off"):
+        await first
+    assert now() - began == pytest.approx(1)
+    await asyncio.gather(*others)
+    await wire.publisher.flush()
+    assert sorted(wire.stored) == list(range(1, 20))
