@@ -52,7 +52,7 @@ class CloudEventsCodec(Codec):
 
     def _id(self, source: Event | Mapping[str, Any], stamped: Event) -> str:
         """A CloudEvent's id is its producer's to choose."""
-        given = source.get("id") if isinstance(source, Mapping) else None
+        given = source.get("id", stamped.attributes.get("ce-id")) if isinstance(source, Mapping) else None
         return stamped.id if given in (None, "") else _text("id", given)
 
     def _read(self, message: Message) -> Event:

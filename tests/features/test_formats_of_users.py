@@ -55,8 +55,9 @@ async def test_a_format_that_only_writes_can_publish(rig):
 
 
 @on("memory", "google")
-async def test_a_cloud_event_keeps_the_id_that_its_mapping_gives(rig):
+@pytest.mark.parametrize(("keys", "attributes"), [({"id": "order-42"}, None), ({}, {"ce-id": "order-42"})])
+async def test_a_cloud_event_keeps_the_id_that_its_publisher_gives(rig, keys, attributes):
     async with rig.bus.stream(rig.topic, format="cloudevents") as events:
-        sent = await rig.bus.publish(rig.topic, {"id": "order-42", "source": "/shop"}, format="cloudevents")
+        sent = await rig.bus.publish(rig.topic, keys, format="cloudevents", attributes=attributes)
         got = await anext(events)
     assert (sent.id, got.id, sent.run_id, got.run_id) == ("order-42",) * 4
