@@ -3,7 +3,7 @@
 from ..errors import MAX_RETRY_AFTER
 from ..transport import Message
 from . import retry
-from .held import RETRYING, WAITING, Held
+from .held import NO_EVENT, RETRYING, WAITING, Held
 from .receipts import Receipts
 from .repeats import Repeats, Returns
 from .scope import Scope
@@ -16,6 +16,9 @@ KEEP_PLACE_OVERTAKEN = 1.0
 
 EARLY = 0.1
 """A broker's clock may be that far ahead."""
+
+LATE = 1.5
+"""A broker may end a delay that much late: the release takes time, and Google counts in whole seconds."""
 
 
 class Releasing:
@@ -40,6 +43,8 @@ class Releasing:
             not_before = held.timer.when()
             if self._scope.spec.ordered or self._scope.feed.terms.withholds_runs:
                 self._delayed[key] = not_before
+        elif key in self._delayed and held.event is NO_EVENT:  # it was not admitted, and must not be back first
+            not_before += LATE
         self._send(held, max(now, not_before), lapsed=held.stage is WAITING and now > held.expires_at)
 
     def admits(self, message: Message, *, was_released: bool) -> bool:
@@ -47,7 +52,7 @@ class Releasing:
         key = message.key or ""
         if key not in self._delayed or not self._scope.feed.terms.withholds_runs:
             return True
-        if self._delayed[key] > self._scope.runtime.loop.time() + (EARLY if was_released else 0.0):
+        if self._delayed[key] > self._scope.runtime.loop.time() + (EARLY if was_released else -LATE):
             return False
         del self._delayed[key]
         return True
@@ -66,7 +71,7 @@ class Releasing:
 
     def tidy(self) -> None:
         now = self._scope.runtime.loop.time()
-        self._delayed = {key: until for key, until in self._delayed.items() if until > now}
+        self._delayed = {key: until for key, until in self._delayed.items() if until + LATE > now}
 
     def _send(self, held: Held, not_before: float, *, lapsed: bool) -> None:
         terms = self._scope.feed.terms

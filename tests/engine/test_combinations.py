@@ -353,6 +353,21 @@ async def test_a_run_waits_for_the_last_moments_of_a_delay_that_a_pause_has_pass
 
 
 @virtual
+async def test_a_run_waits_for_a_delayed_event_that_the_broker_is_a_little_late_with():
+    broker, step = Broker(latency=0.4), Recorder(fails=lambda received: len(step.events) == 1)
+    async with broker.bus() as bus:
+        await bus.subscribe("t", step, group="g", retry=RetryPolicy(min_delay=5))
+        await send(bus, 1)
+        await asyncio.sleep(1)
+        await bus.pause()
+        await bus.resume()
+        await asyncio.sleep(step.times[0] + 4.7 - now())
+        broker.store("t", Event.create(event(2)).to_json(), "r")
+        await asyncio.sleep(10)
+    assert step.finished == [1, 2]
+
+
+@virtual
 async def test_a_callback_s_flush_does_not_wait_for_a_call_whose_ack_can_only_follow_its_own():
     async def step(received, ack):
         if received.data == 1:
