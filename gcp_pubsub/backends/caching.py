@@ -6,19 +6,18 @@ from datetime import datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Literal, Unpack, overload
 
-from msgspec.structs import astuple, replace
-
 from ..base import Mode, PubSub, check_events, check_history, check_replay, check_trim
 from ..bus import Bus, quietly
 from ..callback import Callback, logger
-from ..errors import ConfigurationError, InvalidEventError, PubSubError
-from ..event import Event, LoggedEvent
+from ..errors import ConfigurationError, PubSubError
+from ..event import Event
 from ..formats import EVENT, resolve
 from ..leases import InMemoryLeases, LeaseProvider
 from ..options import ReplayOptions, SubscribeOptions, check_callable, check_name, check_seconds, check_type
 from ..replay.cache import ServerCache
 from ..replay.feed import flush_feeds
-from ..replay.homes import BusHome, CustomHome, overrides
+from ..replay.forwarding import forward_many, given, numbered, overrides, prepared, unnumbered
+from ..replay.homes import BusHome, CustomHome
 from ..replay.log import CachedLogs
 from ..replay.watch import TopicWatches
 from ..replay.writer import CacheWriter
@@ -41,7 +40,6 @@ WrappedBus = TypeVar("WrappedBus", bound=Bus)
 _BUS_MEMBERS = frozenset(name for name in vars(Bus) if not name.startswith("_"))
 _PASSED_ON = frozenset({"push_app", "destroy", "fire_timers", "_until_stopped", "_transport"})
 """What backends add, and what `SyncBus` and `settle` ask of a user's subclass, which is no `Bus`."""
-_DEFAULTS = (("local_only", False), ("format", "event"), ("attributes", None), ("delay", None), ("at", None))
 
 
 class CachingPubSub(PubSub, Generic[Inner]):
@@ -107,13 +105,13 @@ class CachingPubSub(PubSub, Generic[Inner]):
         """
         try:
             if options or local_only:
-                options = self._given({"local_only": local_only, **options})
+                options = given(self._inner, {"local_only": local_only, **options})
             if not self._takes(topic, options):
                 return await self._inner.publish(topic, event, **options)
-            event = _unnumbered(EVENT.prepare(event, options.get("attributes")))
+            event = unnumbered(EVENT.prepare(event, options.get("attributes")))
             [event] = await self._record(topic, [event], local_only)
             try:
-                await self._inner.publish(topic, _numbered(event), **options)
+                await self._inner.publish(topic, numbered(event), **options)
             except PubSubError as error:
                 error.unsent = [event]
                 raise
@@ -126,14 +124,14 @@ class CachingPubSub(PubSub, Generic[Inner]):
     ) -> list[Event]:
         with concerning(topic):
             check_events(events)
-            options = self._given(options)
+            options = given(self._inner, options)
             if overrides(self, CachingPubSub, "publish"):
-                return await _one_by_one(self, topic, _prepared(events, options), options)
+                return await PubSub.publish_many(self, topic, events, **options)
             if not self._takes(topic, options):
-                return await self._forward_many(topic, events, options)
-            stamped = list(map(_unnumbered, _prepared(events, options)))
+                return await forward_many(self._inner, topic, events, options)
+            stamped = list(map(unnumbered, prepared(events, options)))
             recorded = await self._record(topic, stamped, bool(options.get("local_only")))
-            await self._forward_many(topic, map(_numbered, recorded), options)
+            await forward_many(self._inner, topic, map(numbered, recorded), options)
             return recorded
 
     async def subscribe(self, topic: str, callback: Callback, **options: Unpack[SubscribeOptions]) -> None:
@@ -227,17 +225,6 @@ class CachingPubSub(PubSub, Generic[Inner]):
         self._runtime.enter()
         return self._should_cache is None or bool(self._should_cache(topic))
 
-    def _given(self, options: dict[str, Any]) -> dict[str, Any]:
-        """Return the keywords that ask for something, or raise if the inner bus's `publish` lacks one."""
-        given = {name: value for name, value in options.items() if (name, value) not in _DEFAULTS}
-        if given and (overrides(self._inner, Bus, "publish") or given.keys() - dict(_DEFAULTS)):
-            try:
-                inspect.signature(self._inner.publish).bind("topic", "event", **given)
-            except TypeError as error:
-                problem = f"{type(self._inner).__name__}.publish {error}. Drop it, or add it there."
-                raise ConfigurationError(problem) from None
-        return given
-
     def _takes(self, topic: str, options: Mapping[str, Any]) -> bool:
         """Return whether a publish concerns the history, or raise if it can neither be stored nor pass."""
         stored = self._stores(topic)
@@ -264,13 +251,6 @@ class CachingPubSub(PubSub, Generic[Inner]):
             if error.unsent:
                 error.unsent = events  # none is forwarded, and publishing again stores none twice
             raise
-
-    async def _forward_many(
-        self, topic: str, events: Iterable[Event | Mapping[str, Any]], options: dict[str, Any]
-    ) -> list[Event]:
-        if overrides(self._inner, Bus, "publish"):
-            return await _one_by_one(self._inner, topic, _prepared(events, options), options)
-        return await self._inner.publish_many(topic, events, **options)
 
     def _grew(self, topic: str, end: int) -> None:
         if watch := self._watches.by_topic.get(topic):
@@ -350,38 +330,6 @@ def _check_replayable(topic: str, options: ReplayOptions) -> None:
         raise ConfigurationError(
             f"The history of topic {topic!r} holds only format='event'. Subscribe without an offset to read others."
         )
-
-
-def _prepared(sources: Iterable[Event | Mapping[str, Any]], options: Mapping[str, Any]) -> list[Event]:
-    """Stamp and check all the events of a `publish_many`."""
-    codec, events = resolve(options.get("format", "event")), []
-    for position, source in enumerate(sources):
-        try:
-            events.append(codec.prepare(source, options.get("attributes")))
-            codec.encode(events[-1])
-        except InvalidEventError as error:
-            raise InvalidEventError(f"Nothing was sent, because of events[{position}]. {error}") from error.__cause__
-    return list(map(_numbered, events))
-
-
-async def _one_by_one(bus: PubSub, topic: str, events: list[Event], options: Mapping[str, Any]) -> list[Event]:
-    sent: list[Event] = []
-    try:
-        for event in events:
-            sent.append(await bus.publish(topic, event, **options))
-    except PubSubError as error:
-        error.unsent = events[len(sent) :]
-        raise
-    return sent
-
-
-def _unnumbered(event: Event) -> Event:
-    return event if event.index is None else replace(event, index=None)
-
-
-def _numbered(event: Event) -> Event:
-    """Return an event so that publishing it keeps its index."""
-    return event if event.index is None else LoggedEvent(*astuple(event))
 
 
 @overload

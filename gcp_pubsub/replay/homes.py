@@ -7,15 +7,11 @@ from ..base import PubSub
 from ..bus import Bus
 from ..engine.engine import Engine
 from ..runtime.tasks import ErrorHook, Runtime
+from .forwarding import overrides
 from .writer import CacheWriter
 
 CLOSE_TIMEOUT = 8.0
 """Over a custom backend. A built-in has its own."""
-
-
-def overrides(bus: PubSub, base: type, method: str) -> bool:
-    """Whether a bus has another method of that name than `base`: from its class, or patched on it."""
-    return getattr(getattr(bus, method), "__func__", None) is not getattr(base, method)
 
 
 class BusHome:
