@@ -19,7 +19,7 @@ async def settle(bus: Bus, skip_delays: bool = False) -> None:
     Delayed events are left pending. With `skip_delays` they and the retries come at once, in the order of their times;
     a chain that always sets another timer then never ends.
     """
-    hub = bus._transport if isinstance(bus, Bus) else None
+    hub = getattr(bus, "_transport", None)  # which a caching wrapper passes on, even one that is no Bus
     if not isinstance(hub, Hub):
         raise ConfigurationError(
             "settle needs a memory:// bus, since a broker may hold events out of sight. Wait for the result instead."

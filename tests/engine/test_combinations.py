@@ -9,8 +9,10 @@ from msgspec.structs import replace
 from gcp_pubsub import (
     AckError,
     BatchOptions,
+    CachingPubSub,
     Event,
     EventEmitterPubSub,
+    InMemoryServerCache,
     PubSub,
     PubSubError,
     Reject,
@@ -416,3 +418,16 @@ async def test_clearing_some_topics_leaves_the_timers_of_the_others_though_they_
         await testing.settle(bus, skip_delays=True)
         await bus.clear_topic("b")
     assert step.data == ["b", "d", "B", "D", "late"]
+
+
+@virtual
+async def test_settle_sees_through_a_subclass_of_the_caching_wrapper():
+    class Wrapper(CachingPubSub):
+        pass
+
+    step = Recorder(1)
+    async with Wrapper(EventEmitterPubSub(), InMemoryServerCache()) as bus:
+        await bus.subscribe("t", step, group="g")
+        await bus.publish("t", event(1))
+        await testing.settle(bus)
+        assert step.finished == [1]
