@@ -5,10 +5,12 @@ import inspect
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import partial
 
 from ..callback import SETTLED, Callback, Settle, finish, logger, name_of
-from ..threads import Pool, bind
+from ..event import Event
+from ..threads import InThread, Pool, bind
 from .portal import Portal, Stopped
 
 working_for: ContextVar[object] = ContextVar("gcp_pubsub.working_for", default=None)
@@ -17,6 +19,21 @@ working_for: ContextVar[object] = ContextVar("gcp_pubsub.working_for", default=N
 
 def is_async(function: object) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
+@dataclass(frozen=True)
+class OnItsOwnThreads:
+    """An `in_thread` callback, whose threads must know their session too, or its `close()` would wait for itself."""
+
+    __wrapped__: InThread
+    session: object
+
+    async def __call__(self, event: Event, *verdicts: Settle, **named: Settle) -> None:
+        token = working_for.set(self.session)
+        try:
+            await self.__wrapped__(event, *verdicts, **named)
+        finally:
+            working_for.reset(token)
 
 
 class Threaded:

@@ -20,7 +20,7 @@ from ..reports import Health
 from ..runtime.tasks import Runtime
 from ..threads import InThread, Pool
 from . import green
-from .callbacks import Threaded, is_async, working_for
+from .callbacks import OnItsOwnThreads, Threaded, is_async, working_for
 from .portal import Portal, Stopped, borrowed, hold, keep_tokens_coming, refuse_on_a_loop
 
 T = TypeVar("T")
@@ -111,8 +111,7 @@ class Session:
     async def unsubscribe(self, topic: str, function: Callback) -> None:
         check_type("topic", topic, str)
         self._forget(topic, lambda entry: entry.function == function)
-        equal = function if isinstance(function, InThread) else Threaded(function, self, self.portal, 1)
-        await self.bus.unsubscribe(topic, equal)
+        await self.bus.unsubscribe(topic, self._on_threads(function))
 
     def close(self, timeout: float | None) -> None:
         """Closing goes on if the caller is interrupted. A callback only starts it, since it waits for callbacks."""
@@ -191,13 +190,16 @@ class Session:
     def _callback(self, function: Callback, limit: int, timeout: float | None) -> Callback:
         Shape.of(function)
         check_seconds("timeout", timeout, optional=True)
-        if isinstance(function, InThread):
-            return function
-        if is_async(function):
+        if is_async(function) and not isinstance(function, InThread):
             raise ConfigurationError(
                 f"A SyncBus calls blocking functions, and {name_of(function)} is async. "
                 "Make it a plain `def`, or subscribe it on a bus from connect()."
             )
+        return self._on_threads(function, limit, timeout)
+
+    def _on_threads(self, function: Callback, limit: int = 1, timeout: float | None = None) -> Callback:
+        if isinstance(function, InThread):
+            return OnItsOwnThreads(function, self)
         return Threaded(function, self, self.portal, limit, timeout)
 
     def _hook(self, name: str, hook: Any, portal: Portal, limit: int) -> Any:

@@ -19,6 +19,7 @@ class SyncStream:
         self._stream = stream
         self._session = session
         self._entered = False
+        self._reading = threading.Lock()
         self._unseen: Event | None = None
         """An event that came just as the wait for it was interrupted. It must not be acked."""
 
@@ -40,8 +41,13 @@ class SyncStream:
             raise ConfigurationError("Open the stream first: `with bus.stream(topic) as events`.")
         if self._session.inherited:
             raise ConfigurationError("This stream was opened before a fork, and stays with the parent. Open another.")
-        self._session.call(guarded(partial(self._fetch, threading.get_ident())))
-        event, self._unseen = self._unseen, None
+        if not self._reading.acquire(blocking=False):  # or each would ack the event that the other has just got
+            raise ConfigurationError("Another thread is reading this stream. Open one for each thread, in one group.")
+        try:
+            self._session.call(guarded(partial(self._fetch, threading.get_ident())))
+            event, self._unseen = self._unseen, None
+        finally:
+            self._reading.release()
         if event is None:
             raise StopIteration
         return event

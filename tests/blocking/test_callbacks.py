@@ -18,6 +18,7 @@ from gcp_pubsub import (
     Router,
     SyncBus,
     connect_sync,
+    in_thread,
 )
 from tests.blocking.conftest import cached, our_threads, step
 from tests.support.waiting import block_until
@@ -261,3 +262,15 @@ def test_a_hook_may_close_the_bus(which):
         bus.subscribe("jobs", lambda event: 1 / 0, group="workers", **options)
         bus.publish("jobs", step())
         assert closed.wait(20)
+
+
+def test_a_callback_that_brings_its_own_threads_may_close_the_bus_too(errors):
+    bus, closed = connect_sync("memory://", close_timeout=60, on_error=errors.append), threading.Event()
+    bus.subscribe("jobs", in_thread(lambda event: (bus.close(), closed.set())), group="workers")
+    bus.subscribe("others", in_thread(print))
+    bus.unsubscribe("others", in_thread(print))
+    assert [one.topic for one in bus.health().subscriptions] == ["jobs"]
+    bus.publish("jobs", step())
+    assert closed.wait(5)
+    bus.close()
+    assert errors == []

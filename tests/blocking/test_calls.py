@@ -3,7 +3,7 @@
 import asyncio
 import contextvars
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 
 import pytest
 from opentelemetry import trace
@@ -357,3 +357,13 @@ def test_dead_letters_are_listed_redriven_and_discarded(bus):
     first, second = bus.dead_letters("jobs", "workers")
     assert bus.discard("jobs", "workers", (letter.id for letter in [first])) == 1
     assert (second.event.data, bus.redrive("jobs", "workers")) == (2, 1)
+
+
+def test_two_threads_cannot_wait_on_one_stream(bus):
+    """Each would ack the event that the other has just been given."""
+    with ThreadPoolExecutor(2) as pool, bus.stream("jobs", group="workers") as events:
+        readers = [pool.submit(next, events) for _ in range(2)]
+        [refused], [waiting] = wait(readers, timeout=5, return_when=FIRST_COMPLETED)
+        assert isinstance(refused.exception(), ConfigurationError)
+        sent = bus.publish("jobs", step())
+        assert waiting.result(5) == sent
