@@ -60,7 +60,8 @@ class Admission:
         renew_at, expires_at = self._lease() if self._scope.feed.terms.lease else _UNLEASED
         if len(self._repeats.recent) >= self._repeats.most:
             self._repeats.age(self._scope.runtime.loop.time())
-        unusual = ledger.away or len(returns.tallies or returns.refusals)
+        wary, unusual = self._dispatcher.releasing.wary, ledger.away
+        tallies = returns.tallies
         ledger.received += len(messages)
         for message in messages:
             if wanted is not None and not wanted.matches(message.attributes):
@@ -74,8 +75,10 @@ class Admission:
             else:
                 serial = message.id if message.serial is None else message.serial
                 held = Held(message, serial, len(message.body), next_seq(), renew_at, expires_at)
-                if (unusual or serial in records or message.attempt > 1 or serial == "") and not self._is_new(held):
-                    continue
+                if wary or serial in records or serial in tallies or message.attempt > 1 or serial == "":
+                    unusual = True
+                    if not self._is_new(held):
+                        continue
             records[held.key] = held
             ledger.bytes += held.size
             undecoded.append(held)

@@ -107,8 +107,7 @@ class Held(Struct, eq=False, gc=False):
     given_up: bool = False
     """Whether it is acked unhandled. Another copy of it, such as a redrive, is then no repeat."""
     fingerprint: int | None = None
-    ordering_key: str | None = None
-    """With `fingerprint`, stands in for its message once that is no longer kept."""
+    """Stands in for its message once that is no longer kept. Its `key` is then a hash too."""
     acked_at: float | None = None
     """When the broker confirmed its ack. Infinite if it never did."""
 

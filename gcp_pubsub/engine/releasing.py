@@ -30,6 +30,11 @@ class Releasing:
         self._delayed: dict[str, float] = {}
         """By key, when the delay of an event that was released early ends. Its followers are given the same."""
 
+    @property
+    def wary(self) -> bool:
+        """Whether a message that has never been here, or has no tally, may have to go straight back."""
+        return bool(self._delayed or self.returns.refusals)
+
     def via_broker(self, held: Held) -> bool:
         """Whether a retry goes through the broker. An observer's concerns no one else, so it stays in process."""
         in_group = self._scope.spec.group is not None

@@ -71,8 +71,8 @@ class Repeats:
             cut = _start_of_tail(latest) if size > KEPT_BYTES else 0
             for held in older + latest[:cut]:
                 message = held.message
-                held.fingerprint = _fingerprint(message) if message.attributes else hash(message.body)
-                held.ordering_key = message.key
+                held.fingerprint = _fingerprint(message)
+                held.key = None if message.receipt is None else hash(held.key)
                 held.message = _NO_MESSAGE
             self._kept, self._kept_bytes = [latest[cut:], []], 0
 
@@ -101,7 +101,8 @@ class Repeats:
 
     def _find(self, held: Held, known: tuple[Held, ...], now: float) -> Held | None:
         for other in known:
-            if other.key == held.key and other.acked_at is not None and _is_copy(held.message, other):
+            serial = held.key if other.fingerprint is None else hash(held.key)
+            if other.key == serial and other.acked_at is not None and _is_copy(held.message, other):
                 return other if now - other.acked_at <= SOUGHT or self._follows_a_nack(held, other, now) else None
         for other in known:
             returned = other.stage is DONE and other.acked_at is None
@@ -147,13 +148,13 @@ def _thinned(known: tuple[Held, ...]) -> tuple[Held, ...]:
 
 
 def _is_copy(message: Message, other: Held) -> bool:
-    if other.fingerprint is None:
-        return (message.key, _fingerprint(message)) == (other.message.key, _fingerprint(other.message))
-    return (message.key, _fingerprint(message)) == (other.ordering_key, other.fingerprint)
+    return _fingerprint(message) == (_fingerprint(other.message) if other.fingerprint is None else other.fingerprint)
 
 
 def _fingerprint(message: Message) -> int:
-    return hash((message.body, frozenset(message.attributes.items())) if message.attributes else message.body)
+    if message.attributes:
+        return hash((message.body, message.key, frozenset(message.attributes.items())))
+    return hash((message.body, message.key))
 
 
 class Tally(NamedTuple):

@@ -1,6 +1,7 @@
 """The bus within one process."""
 
-from collections.abc import Awaitable, Sequence
+import asyncio
+from collections.abc import Sequence
 
 from ...base import Mode
 from ...bus import Bus
@@ -33,12 +34,13 @@ class EventEmitterPubSub(Bus):
     def supported_modes(self) -> tuple[Mode, ...]:
         return ("pull", "push")
 
-    def _send(self, post: Post, events: Sequence[Event]) -> Awaitable[None]:
+    async def _send(self, post: Post, events: Sequence[Event]) -> None:
         """Nothing is ever on its way, so there is nothing to gather."""
         if post.local_only:
-            return self._send_locally(post, events)
-        messages = [post.direct(event, by_reference=True) for event in events]
-        if post.due is not None:
-            self._hub.timers.add(messages, post.due, post.delay)
-            messages = []
-        return hand_out(messages, self._hub.deliver)
+            await self._send_locally(post, events)
+        elif post.due is not None:
+            self._hub.timers.add([post.direct(event, by_reference=True) for event in events], post.due, post.delay)
+        elif len(events) != 1:
+            await hand_out([post.direct(event, by_reference=True) for event in events], self._hub.deliver)
+        elif self._hub.deliver(post.direct(events[0], by_reference=True)):
+            await asyncio.sleep(0)
