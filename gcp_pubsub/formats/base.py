@@ -92,7 +92,7 @@ def foreign_message(event: Event, body: bytes, attributes: Mapping[str, str], ke
 
 def foreign_event(message: Message, kind: str, data: Any) -> Event:
     """Return an event of that type and data, with all else as the broker tells it."""
-    event_id = id_of(message)
+    event_id = message.id if type(message.id) is str and message.id else id_of(message)
     return Event(
         kind,
         data,
