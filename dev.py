@@ -27,7 +27,8 @@ UV = VENV / "bin/uv"
 PROJECT = ("--editable", ".")
 EVERYTHING = ("--editable", ".[redis,testing]", "--group", "dev")
 CHECKS = (("ruff", "check"), ("ruff", "format", "--check"), ("mypy",), ("lint-imports",))
-PYTEST = ("pytest", "--numprocesses=auto", "--maxprocesses=8")  # each process starts an emulator of its own
+# The tests mostly wait, hence two processes a core. Each starts an emulator of its own.
+PYTEST = ("pytest", f"--numprocesses={min(8, 2 * (os.cpu_count() or 1))}", "--dist=worksteal")
 # For each leg: the tool that is its Python, and how it picks dependency versions.
 LEGS = {
     "oldest": ("python-oldest", "highest"),

@@ -58,7 +58,7 @@ def test_any_event_comes_back(format, payloads, draw, kind, run_id, attributes):
     assert codec.encode(codec.prepare(got)).body == codec.encode(sent).body
 
 
-@pytest.mark.parametrize("format", ["event", "json", "bytes", "cloudevents", Text()], ids=str)
+@pytest.mark.parametrize("format", ["event", "json", "bytes", "cloudevents", pytest.param(Text(), id="own")])
 @given(body=st.binary(max_size=20) | JSON.map(lambda value: json.dumps(value).encode()), mode=st.integers(0, 2))
 def test_any_message_is_an_event_or_an_error_that_names_the_format(format, body, mode):
     attributes = [{}, BINARY | {"content-type": "application/json"}, {"content-type": "application/cloudevents"}][mode]
