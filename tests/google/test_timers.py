@@ -60,6 +60,22 @@ async def test_an_event_joins_its_run_at_its_time_and_only_then_is_its_timer_ack
     assert service.calls("Publish")[-1].request.messages[0].ordering_key == "run"
 
 
+async def test_a_slow_publish_holds_up_the_acks_of_its_own_group_alone_and_keeps_its_lease(
+    service, timed_bus, monkeypatch
+):
+    monkeypatch.setattr(clock, "GROUP", 2)
+    monkeypatch.setattr(clock, "LEAD", 2)
+    bus = timed_bus()
+    await bus.subscribe("jobs", Collector(), group="workers")
+    events = [{"type": "step", "run_id": str(n)} for n in range(6)]
+    with service.faults.stall("Publish", when=lambda call: call.request.messages[0].ordering_key == "5"):
+        await bus.publish_many("jobs", events, delay=0.5)
+        await until(lambda: service.stats(TIMERS).backlog == 2 and service.calls("Acknowledge"))
+        before = put_off(service)
+        await until(lambda: put_off(service) >= before + 4)
+    await until(lambda: not service.stats(TIMERS).backlog)
+
+
 async def test_timers_that_are_due_together_fire_in_the_order_of_publishing(timed_bus):
     bus, worker = timed_bus(), Collector()
     await bus.init("jobs", "workers")

@@ -28,6 +28,8 @@ SPREAD = 120
 """The longest deadline is cut by up to this many seconds, so that far timers do not all come back at once."""
 GATHER = 0.05
 """For how many seconds a timer that arrives overdue waits for earlier ones, which come in any order."""
+GROUP = 200
+"""How many timers are acked together, once all have been published."""
 OVERHEAD = 2000
 """About the bytes that a held timer takes beside its body."""
 
@@ -46,6 +48,8 @@ class Clock:
         self._waiting: list[Timer] = []
         self._receipts: dict[str, str] = {}
         """The latest ack id of each timer that is waiting or firing, by its message's id."""
+        self._firing: set[str] = set()
+        self._renewing: asyncio.Task[None] | None = None
         self._waiting_bytes = self._firing_bytes = 0
         self._alarm: asyncio.TimerHandle | None = None
         self._tasks: set[asyncio.Task[None]] = set()
@@ -84,6 +88,8 @@ class Clock:
         await self._leave(defaultdict(list, {0: self.drop()}))
         if self._tasks:
             await asyncio.wait(self._tasks)
+        if self._renewing is not None:
+            self._renewing.cancel()
 
     @property
     def _overflow(self) -> int:
@@ -116,14 +122,26 @@ class Clock:
         due = []
         while self._waiting and self._waiting[0].due <= now:
             due.append(heapq.heappop(self._waiting))
-        if due:
-            size = sum(map(_size, due))
+        for start in range(0, len(due), GROUP):
+            group = due[start : start + GROUP]
+            size = sum(map(_size, group))
+            self._firing.update(timer.id for timer in group)
             self._waiting_bytes -= size
             self._firing_bytes += size
-            task = self._host.spawn(self._fire(due, size))
+            task = self._host.spawn(self._fire(group, size))
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
+        if due and self._renewing is None:
+            self._renewing = self._host.spawn(self._renew())
         self._set_alarm(GATHER / 2)
+
+    async def _renew(self) -> None:
+        """Keep the timers whose publishes take long, or another worker would fire them too and add to the load."""
+        while slow := set(self._firing):
+            await asyncio.sleep(LEAD / 4)
+            if slow := slow & self._firing:
+                await self._leave(defaultdict(list, {LEAD: [self._receipts[i] for i in slow if i in self._receipts]}))
+        self._renewing = None
 
     async def _fire(self, due: list[Timer], size: int) -> None:
         errors = await asyncio.gather(*map(self._publish, due))
@@ -138,6 +156,7 @@ class Clock:
             self._report(f"A timer could not be published, and will be tried again. {error}", error)
         await self._leave(deadlines)
         await self._acknowledge(fired)
+        self._firing.difference_update(timer.id for timer in due)
         self._firing_bytes -= size
         self._progress.notify()
 
