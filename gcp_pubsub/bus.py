@@ -1,5 +1,6 @@
 """The public face of the engine over a transport."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import Any, Literal, Unpack
@@ -29,6 +30,8 @@ class Bus(PubSub):
 
     _by_reference = False
     """Whether subscribers get the publisher's own `data`, not its JSON form."""
+    _short_way: Callable[[str, Event], int] | None = None
+    """In process, delivers a new event that has no options, and returns whether to yield to its subscribers."""
 
     def __init__(
         self,
@@ -79,6 +82,16 @@ class Bus(PubSub):
         """
         try:
             post = self._post(topic, format, local_only, delay, at)
+            if (
+                self._short_way
+                and type(event) is dict
+                and attributes is None
+                and post.plain
+                and not self._runtime.telemetry
+            ):
+                if self._short_way(topic, event := Event.create(event)):
+                    await asyncio.sleep(0)
+                return event
             event = post.codec.prepare(event, attributes)
             if self._runtime.telemetry is None:
                 stored = await self._send(post, (event,))
@@ -124,7 +137,7 @@ class Bus(PubSub):
             check_name("topic", topic)
         self._runtime.enter()
         if format == "event" and delay is None and at is None:
-            return Post(self._transport, topic, EVENT, local_only)
+            return Post(self._transport, topic, EVENT, local_only, not local_only)
         return Post.of(self._transport, topic, format, local_only, delay, at)
 
     def _send(self, post: Post, events: Sequence[Event]) -> Awaitable[Sequence[Stored | None] | None]:

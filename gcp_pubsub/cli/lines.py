@@ -56,6 +56,8 @@ def parse_line(line: str, format: Codec = EVENT, attributes: Mapping[str, str] |
         _take_bytes(source, format)
         if source.get("runId") == source.get("id", "") and format is not EVENT:
             del source["runId"]  # it had no key
+        if format.name == "cloudevents":  # which would keep the id that it is given
+            source.pop("id", None)
     event = format.prepare(source, attributes or None)
     format.encode(event)
     return event
@@ -72,7 +74,7 @@ def _take_attributes(source: dict[str, Any], format: Codec) -> dict[str, str]:
         raise InvalidEventError("Its 'attributes' must map strings to strings.")
     if "bodyAttributes" in source:
         source["attributes"] = source.pop("bodyAttributes")
-    return {name: value for name, value in attributes.items() if not name.startswith("googclient_")}
+    return {name: value for name, value in attributes.items() if not name.startswith("googclient_") and name != "ce-id"}
 
 
 def _take_bytes(source: dict[str, Any], format: Codec) -> None:

@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import astuple, replace
 
 from .. import formats
-from ..attributes import OWN_PREFIX
+from ..attributes import MAX_COUNT, OWN_PREFIX
 from ..errors import ConfigurationError, InvalidEventError
 from ..event import Event
 from ..formats import Codec
@@ -33,6 +33,8 @@ class Post(Struct, frozen=True, gc=False):
     topic: str
     codec: Codec = formats.EVENT
     local_only: bool = False
+    plain: bool = False
+    """Whether it is known to have no options."""
     delay: float = 0.0
     due: float | None = None
 
@@ -55,7 +57,7 @@ class Post(Struct, frozen=True, gc=False):
         if not transport.delays:
             raise ConfigurationError(f"{type(transport).__name__} cannot delay events. Publish when the time comes.")
         due = at.timestamp() if isinstance(at, datetime) else now + seconds
-        return cls(transport, topic, codec, False, seconds, due) if seconds > 0 else cls(transport, topic, codec)
+        return cls(transport, topic, codec, delay=seconds, due=due) if seconds > 0 else cls(transport, topic, codec)
 
     def pack(self, event: Event) -> Packed[Message]:
         """Encode and route an event, or raise."""
@@ -118,6 +120,8 @@ class Post(Struct, frozen=True, gc=False):
         message = self.codec.encode(event)
         if self.due is not None and (self.codec is formats.EVENT or _is_being_handled(event)):
             message = replace(message, attributes={**message.attributes, DUE: repr(self.due)})
+            if len(message.attributes) > MAX_COUNT:
+                raise InvalidEventError(f"A delayed event has at most {MAX_COUNT - 1} attributes of its own. Drop one.")
         return replace(message, topic=self.topic, format=self.codec.name, due=self.due)
 
 

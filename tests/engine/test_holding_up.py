@@ -161,6 +161,13 @@ async def test_on_dead_letter_comes_before_the_ack_and_may_flush_and_fail():
 
 
 @virtual
+async def test_a_delayed_event_has_googles_limit_on_attributes_in_process_too():
+    async with EventEmitterPubSub() as bus:
+        with pytest.raises(InvalidEventError, match="99 attributes"):
+            await bus.publish("t", event(), delay=1, attributes={f"a{n}": "" for n in range(100)})
+
+
+@virtual
 async def test_a_thirty_day_timer_fires_once_and_holds_up_no_near_one():
     step, began = Recorder(), now()
     async with EventEmitterPubSub() as bus:

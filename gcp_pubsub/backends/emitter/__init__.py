@@ -1,20 +1,14 @@
 """The bus within one process."""
 
-import asyncio
-from collections.abc import Mapping, Sequence
-from datetime import datetime, timedelta
-from typing import Any
+from collections.abc import Sequence
 
 from ...base import Mode
 from ...bus import Bus
 from ...engine.held import Direct, next_seq
 from ...engine.inbox import hand_out
 from ...engine.posting import Post
-from ...errors import PubSubError
 from ...event import Event
-from ...formats import FormatChoice
 from ...leases import InMemoryLeases
-from ...runtime.failures import about
 from ...runtime.tasks import ErrorHook
 from .hub import Hub
 
@@ -35,47 +29,24 @@ class EventEmitterPubSub(Bus):
         self._hub = Hub()
         super().__init__(self._hub, close_timeout=close_timeout, publish_timeout=publish_timeout, on_error=on_error)
         self._leases = InMemoryLeases()
+        self._short_way = self._put_plain
 
     @property
     def supported_modes(self) -> tuple[Mode, ...]:
         return ("pull", "push")
 
-    async def publish(
-        self,
-        topic: str,
-        event: Event | Mapping[str, Any],
-        *,
-        local_only: bool = False,
-        format: FormatChoice = "event",
-        attributes: Mapping[str, str] | None = None,
-        delay: float | timedelta | None = None,
-        at: datetime | None = None,
-    ) -> Event:
-        """As `Bus.publish`, with a short way for a plain mapping to a topic that is in use."""
-        self._runtime.enter()
-        plain = type(event) is dict and format == "event" and attributes is None and delay is None and at is None
-        if (
-            local_only
-            or not plain
-            or self._runtime.telemetry
-            or type(topic) is not str
-            or topic not in self._hub.topics
-        ):
-            return await super().publish(
-                topic, event, local_only=local_only, format=format, attributes=attributes, delay=delay, at=at
-            )
-        try:
-            sent = Event.create(event)
-            body = sent.to_json()
-        except PubSubError as error:
-            raise about(error, topic)  # noqa: B904
-        if self._hub.deliver(
-            Direct(
-                body, sent.id, sent.attributes, sent.run_id, sent.created_at, serial=next_seq(), topic=topic, event=sent
-            )
-        ):
-            await asyncio.sleep(0)
-        return sent
+    def _put_plain(self, topic: str, event: Event) -> int:
+        message = Direct(
+            event.to_json(),
+            event.id,
+            event.attributes,
+            event.run_id,
+            event.created_at,
+            serial=next_seq(),
+            topic=topic,
+            event=event,
+        )
+        return self._hub.deliver(message)
 
     async def _send(self, post: Post, events: Sequence[Event]) -> None:
         """Nothing is ever on its way, so there is nothing to gather."""

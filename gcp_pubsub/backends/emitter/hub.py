@@ -112,16 +112,16 @@ class Hub(Transport):
     redelivers_unacked = False
 
     def __init__(self) -> None:
-        self.topics: dict[str, _Topic] = {}
+        self._topics: dict[str, _Topic] = {}
 
     def bind(self, host: Host) -> None:
         self._host = host
         self.timers = Timers(host, lambda message: self.deliver(replace(message, serial=next_seq())))
 
     def topic(self, name: str) -> _Topic:
-        if name not in self.topics:
-            self.topics[name] = _Topic()
-        return self.topics[name]
+        if name not in self._topics:
+            self._topics[name] = _Topic()
+        return self._topics[name]
 
     def backlog(self, topic: str, group: str) -> _Backlog:
         groups = self.topic(topic).groups
@@ -131,12 +131,12 @@ class Hub(Transport):
 
     def tidy(self, name: str) -> None:
         """Keep no state for a topic that no one uses."""
-        if not (self.topics[name].observers or self.topics[name].groups):
-            del self.topics[name]
+        if not (self._topics[name].observers or self._topics[name].groups):
+            del self._topics[name]
 
     def deliver(self, message: Message) -> int:
         """Put a message, and return when its publisher should let the subscribers catch up, as `put_direct` does."""
-        listeners = self.topics.get(message.topic)
+        listeners = self._topics.get(message.topic)
         if listeners is None:
             return 0
         pace = 0
@@ -193,14 +193,14 @@ class Hub(Transport):
         return before - len(letters)
 
     async def close(self) -> None:
-        waiting = sum(len(backlog.waiting) for topic in self.topics.values() for backlog in topic.groups.values())
+        waiting = sum(len(backlog.waiting) for topic in self._topics.values() for backlog in topic.groups.values())
         if waiting:
             logger.info("%d unhandled event(s) end with this bus.", waiting)
         if delayed := len(self.timers):
             logger.warning("%d delayed event(s) end with this bus, unfired. Redis and Google keep theirs.", delayed)
         self.timers.clear()
-        self.topics.clear()
+        self._topics.clear()
 
     def _letters(self, topic: str, group: str) -> list[Letter]:
-        known = topic in self.topics and group in self.topics[topic].groups
-        return self.topics[topic].groups[group].letters if known else []
+        known = topic in self._topics and group in self._topics[topic].groups
+        return self._topics[topic].groups[group].letters if known else []
