@@ -1,8 +1,8 @@
 """The public face of the engine over a transport."""
 
-import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
+from functools import lru_cache, partial
 from typing import Any, Literal, Unpack
 
 from .base import PubSub, check_events, check_history, check_replay, check_trim
@@ -18,7 +18,7 @@ from .errors import ConfigurationError, PubSubError
 from .event import Event
 from .formats import EVENT, FormatChoice
 from .leases import LeaseProvider
-from .options import MAX_NAME, ReplayOptions, SubscribeOptions, check_count, check_name, check_type
+from .options import ReplayOptions, SubscribeOptions, check_count, check_name, check_type
 from .reports import DeadLetter, Health
 from .runtime.failures import about, concerning
 from .runtime.tasks import ErrorHook, Runtime
@@ -30,8 +30,6 @@ class Bus(PubSub):
 
     _by_reference = False
     """Whether subscribers get the publisher's own `data`, not its JSON form."""
-    _short_way: Callable[[str, Event], int] | None = None
-    """In process, delivers a new event that has no options, and returns whether to yield to its subscribers."""
 
     def __init__(
         self,
@@ -46,6 +44,7 @@ class Bus(PubSub):
         self._runtime = runtime = Runtime(transport.name, on_error)
         self._publisher = Publisher(runtime, transport.send, lambda m: f"topic {m.topic!r}", timeout=publish_timeout)
         self._engine = Engine(runtime, (self._publisher, transport), close_timeout)
+        self._plain_post = lru_cache(maxsize=256)(partial(Post.of, transport))
         self._log: Log | None = transport if isinstance(transport, Log) else None
         self._leases: LeaseProvider | None = transport if isinstance(transport, LeaseProvider) else None
         transport.bind(BusHost(runtime, transport, self._publisher, self._engine.flush_outlets))
@@ -81,23 +80,20 @@ class Bus(PubSub):
         alone and is never stored. A publish that is cancelled or times out may still have been sent.
         """
         try:
-            post = self._post(topic, format, local_only, delay, at)
-            if (
-                self._short_way
-                and type(event) is dict
-                and attributes is None
-                and post.plain
-                and not self._runtime.telemetry
-            ):
-                if self._short_way(topic, event := Event.create(event)):
-                    await asyncio.sleep(0)
-                return event
-            event = post.codec.prepare(event, attributes)
-            if self._runtime.telemetry is None:
-                stored = await self._send(post, (event,))
+            plain = format == "event" and attributes is None and delay is None and at is None and not local_only
+            self._runtime.enter()
+            if plain and type(event) is dict and type(topic) is str and self._runtime.telemetry is None:
+                post, event = self._plain_post(topic), Event.create(event)  # the usual case, in short
+                sending = self._send_plain(post, event)
+                stored = None if sending is None else await sending
             else:
-                with self._runtime.telemetry.sending(topic, [event], carry=post.codec is EVENT) as (event,):
+                post = self._post(topic, format, local_only, delay, at)
+                event = post.codec.prepare(event, attributes)
+                if self._runtime.telemetry is None:
                     stored = await self._send(post, (event,))
+                else:
+                    with self._runtime.telemetry.sending(topic, [event], carry=post.codec is EVENT) as (event,):
+                        stored = await self._send(post, (event,))
         except PubSubError as error:
             raise about(error, topic, None, event if isinstance(event, Event) else None)  # noqa: B904
         return event if stored is None else post.confirmed(event, stored[0])
@@ -133,15 +129,15 @@ class Bus(PubSub):
         return post.all_confirmed(stamped, stored)
 
     def _post(self, topic: str, format: FormatChoice, local_only: bool, delay: object, at: object) -> Post:
-        if type(topic) is not str or len(topic) > MAX_NAME // 4:
-            check_name("topic", topic)
         self._runtime.enter()
-        if format == "event" and delay is None and at is None:
-            return Post(self._transport, topic, EVENT, local_only, not local_only)
         return Post.of(self._transport, topic, format, local_only, delay, at)
 
+    def _send_plain(self, post: Post, event: Event) -> Awaitable[Sequence[Stored | None] | None] | None:
+        """`_send` for a new event without options. `None` if there is nothing to wait for."""
+        return self._publisher.send((event,), post.pack)
+
     def _send(self, post: Post, events: Sequence[Event]) -> Awaitable[Sequence[Stored | None] | None]:
-        """The one step that every publish goes through. It checks all the events before it sends any."""
+        """Check all the events, and only then send any."""
         return self._send_locally(post, events) if post.local_only else self._publisher.send(events, post.pack)
 
     async def _send_locally(self, post: Post, events: Sequence[Event]) -> None:

@@ -14,7 +14,7 @@ from ..attributes import MAX_COUNT, OWN_PREFIX
 from ..errors import ConfigurationError, InvalidEventError
 from ..event import Event
 from ..formats import Codec
-from ..options import check_seconds, check_type
+from ..options import check_name, check_seconds, check_type
 from ..transport import Message, Stored, Transport
 from .held import Direct, calling, next_seq
 from .publisher import Packed
@@ -33,16 +33,21 @@ class Post(Struct, frozen=True, gc=False):
     topic: str
     codec: Codec = formats.EVENT
     local_only: bool = False
-    plain: bool = False
-    """Whether it is known to have no options."""
     delay: float = 0.0
     due: float | None = None
 
     @classmethod
     def of(
-        cls, transport: Transport, topic: str, format: object, local_only: bool, delay: object, at: object
+        cls,
+        transport: Transport,
+        topic: str,
+        format: object = "event",
+        local_only: bool = False,
+        delay: object = None,
+        at: object = None,
     ) -> "Post":
-        """Check a publish's options. A time that has passed is no delay."""
+        """Check a publish's topic and options. A time that has passed is no delay."""
+        check_name("topic", topic)
         codec = formats.resolve(format)
         if delay is None and at is None:
             return cls(transport, topic, codec, local_only)

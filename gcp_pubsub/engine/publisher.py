@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
+from operator import attrgetter
 from time import monotonic
 from typing import Any, Generic, TypeVar
 
@@ -30,6 +31,8 @@ PACE = 0.001
 
 MAX_REQUESTS = 256
 """Every request counts as at least this fraction of the byte cap, which so caps their number too."""
+
+_size = attrgetter("size")
 
 
 class _Parcel(Struct):
@@ -210,6 +213,9 @@ class Publisher(Generic[Payload, Result]):
     def _next_batch(self, queue: deque[_Ticket]) -> list[_Ticket]:
         batch: list[_Ticket] = []
         room = self._request_bytes
+        if len(queue) <= self._request_items and sum(map(_size, queue)) <= room:
+            batch += queue
+            queue.clear()
         for _ in range(min(len(queue), self._request_items)):
             room -= queue[0].size
             if room < 0 and batch:
@@ -253,7 +259,7 @@ class Publisher(Generic[Payload, Result]):
         await self._deliver(line, _wanted(batch[len(batch) // 2 :]))
 
     async def _request(self, line: _Line, batch: list[_Ticket]) -> None:
-        cost = max(self._least_cost, sum([ticket.size for ticket in batch]))
+        cost = max(self._least_cost, sum(map(_size, batch)))
         await self._in_flight.take(cost)
         try:
             payloads = [_repacked(ticket) if ticket.payload is None else ticket.payload for ticket in batch]

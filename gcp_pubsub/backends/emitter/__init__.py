@@ -1,6 +1,7 @@
 """The bus within one process."""
 
-from collections.abc import Sequence
+import asyncio
+from collections.abc import Awaitable, Sequence
 
 from ...base import Mode
 from ...bus import Bus
@@ -29,24 +30,15 @@ class EventEmitterPubSub(Bus):
         self._hub = Hub()
         super().__init__(self._hub, close_timeout=close_timeout, publish_timeout=publish_timeout, on_error=on_error)
         self._leases = InMemoryLeases()
-        self._short_way = self._put_plain
 
     @property
     def supported_modes(self) -> tuple[Mode, ...]:
         return ("pull", "push")
 
-    def _put_plain(self, topic: str, event: Event) -> int:
-        message = Direct(
-            event.to_json(),
-            event.id,
-            event.attributes,
-            event.run_id,
-            event.created_at,
-            serial=next_seq(),
-            topic=topic,
-            event=event,
-        )
-        return self._hub.deliver(message)
+    def _send_plain(self, post: Post, event: Event) -> Awaitable[None] | None:
+        body, key, time = event.to_json(), event.run_id, event.created_at
+        message = Direct(body, event.id, event.attributes, key, time, serial=next_seq(), topic=post.topic, event=event)
+        return asyncio.sleep(0) if self._hub.deliver(message) else None
 
     async def _send(self, post: Post, events: Sequence[Event]) -> None:
         """Nothing is ever on its way, so there is nothing to gather."""

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
+from functools import lru_cache
 
 from grpc import StatusCode
 from msgspec import Struct
@@ -38,6 +39,7 @@ class Sender:
         self._connection = resources.connection
         self._resources = resources
         self._config = resources.connection.config
+        self._route_event = lru_cache(maxsize=2048)(self._route_event_afresh)
 
     def route(self, message: Message) -> tuple[Destination, str | None]:
         config, topic = self._config, message.topic
@@ -46,12 +48,21 @@ class Sender:
         if message.format != "event":
             self.check_format(topic, message.format)
             return Destination(topic, message.key or "", False), message.key
-        prefix = config.prefix_of(topic) if config.shared_prefixes else None
-        if prefix is not None and len(message.attributes) >= MAX_COUNT and messages.TOPIC not in message.attributes:
+        if (
+            len(message.attributes) >= MAX_COUNT
+            and config.prefix_of(topic)
+            and messages.TOPIC not in message.attributes
+        ):
             raise InvalidEventError(
                 f"On a shared prefix an attribute names the topic, so an event has at most {MAX_COUNT - 1} of its own."
             )
-        sequence = message.key if config.ordering == "run" else topic if config.ordering == "topic" else None
+        worth_keeping = len(topic) + len(message.key or "") < 512
+        return (self._route_event if worth_keeping else self._route_event_afresh)(topic, message.key)
+
+    def _route_event_afresh(self, topic: str, run_id: str | None) -> tuple[Destination, str | None]:
+        config = self._config
+        prefix = config.prefix_of(topic)
+        sequence = run_id if config.ordering == "run" else topic if config.ordering == "topic" else None
         key = ""
         if sequence is not None:
             key = bounded(sequence)
@@ -78,7 +89,7 @@ class Sender:
             elif path not in self._connection.made:
                 raise
             raise UnavailableError(f"{path} has been created, but Google does not know it yet.") from error
-        if all(message.format == "event" for message in batch):
+        if {message.format for message in batch} == {"event"}:
             return None  # their ids are their own, so the reply need not be read
         return [Stored(id=message_id) for message_id in protos.PublishResponse.FromString(reply).message_ids] or None
 
