@@ -39,7 +39,7 @@ class Sender:
         self._connection = resources.connection
         self._resources = resources
         self._config = resources.connection.config
-        self._route_event = lru_cache(maxsize=2048)(self._route_event_afresh)
+        self._route_topic = lru_cache(maxsize=256)(self._route_run)  # by topic alone, so nothing is kept for a run
 
     def route(self, message: Message) -> tuple[Destination, str | None]:
         config, topic = self._config, message.topic
@@ -56,10 +56,9 @@ class Sender:
             raise InvalidEventError(
                 f"On a shared prefix an attribute names the topic, so an event has at most {MAX_COUNT - 1} of its own."
             )
-        worth_keeping = len(topic) + len(message.key or "") < 512
-        return (self._route_event if worth_keeping else self._route_event_afresh)(topic, message.key)
+        return self._route_run(topic, message.key) if config.ordering == "run" else self._route_topic(topic)
 
-    def _route_event_afresh(self, topic: str, run_id: str | None) -> tuple[Destination, str | None]:
+    def _route_run(self, topic: str, run_id: str | None = None) -> tuple[Destination, str | None]:
         config = self._config
         prefix = config.prefix_of(topic)
         sequence = run_id if config.ordering == "run" else topic if config.ordering == "topic" else None
