@@ -65,7 +65,10 @@ async def bus(team):
 
 @pytest.fixture
 def run(team, tmp_path):
-    """Runs one of the page's programs to its end, or until it has printed a line."""
+    """Runs one of the page's programs to its end, or until it has printed a line.
+
+    Read a subscription with one program only: the emulator goes on sending to the stream of one that died undrained.
+    """
 
     def run(name, prints=None):
         output = tmp_path / f"{name}.log"
@@ -93,10 +96,14 @@ def test_storage_notifications(team, run):
     assert run("thumbnails", "resizing cat.png 512") == "resizing cat.png 512\n"
 
 
-def test_each_client_reads_what_the_other_publishes(team, run):
+def test_we_read_what_googles_client_publishes(team, run):
     team.provide("orders", "billing")
     run("place_before")
     run("billing", "billing 7 eu")
+
+
+def test_googles_client_reads_what_we_publish(team, run):
+    team.provide("orders", "billing")
     run("place")
     run("billing_before", "billing 7 eu")
 

@@ -79,8 +79,8 @@ class Runs(Subject):
         rig.needs("lasting_delays", "groups", "backlog", "retries")
         await rig.bus.init(rig.topic, GROUP)  # where instances elect a broker, it is then the one that stays
         leaver, policy = rig.peer(), RetryPolicy(min_delay=0.7)
+        await rig.publish(1, 2)  # first: Google's emulator would give the heir at once what the leaver never got
         failing = await rig.subscribe(Listener(explode), bus=leaver, group=GROUP, retry=policy)
-        await rig.publish(1, 2)
         await rig.reported("Boom")
         await (leaver.unsubscribe(rig.topic, failing) if leaver is rig.bus else leaver.aclose())
         heir = await rig.subscribe(Listener(), group=GROUP, retry=policy)
