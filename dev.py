@@ -8,7 +8,7 @@ python3 dev.py bench [args]            set up and run the benchmarks
 python3 dev.py matrix [legs] [pytest args]
                                        test in fresh environments; the legs, by default all, are
                                        oldest (Python 3.11), newest (Python), lowest (dependency versions),
-                                       and the conformance suite with eager (tasks) and on uvloop
+                                       3.12 (SyncBus), and the conformance suite with eager (tasks) and on uvloop
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ import subprocess
 import sys
 from itertools import takewhile
 from pathlib import Path
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
@@ -29,16 +29,24 @@ EVERYTHING = ("--editable", ".[redis,testing]", "--group", "dev")
 CHECKS = (("ruff", "check"), ("ruff", "format", "--check"), ("mypy",), ("lint-imports",))
 # The tests mostly wait, hence two processes a core. Each starts an emulator of its own.
 PYTEST = ("pytest", f"--numprocesses={min(8, 2 * (os.cpu_count() or 1))}", "--dist=worksteal")
-# For each leg: the tool that is its Python, and how it picks dependency versions.
+
+
+class Leg(NamedTuple):
+    python: str
+    """The tool that is its Python."""
+    resolution: str = "highest"
+    requirements: tuple[str, ...] = ()
+    tests: tuple[str, ...] = ()
+
+
 LEGS = {
-    "oldest": ("python-oldest", "highest"),
-    "newest": ("python-newest", "highest"),
-    "lowest": ("python-oldest", "lowest-direct"),
-    "eager": ("python-newest", "highest"),
-    "uvloop": ("python-newest", "highest"),
+    "oldest": Leg("python-oldest"),
+    "newest": Leg("python-newest"),
+    "lowest": Leg("python-oldest", "lowest-direct"),
+    "3.12": Leg("python-3.12", tests=("tests/blocking",)),  # which alone starts no thread once a program is exiting
+    "eager": Leg("python-newest", tests=("tests/conformance", "--loop=eager")),
+    "uvloop": Leg("python-newest", requirements=("uvloop",), tests=("tests/conformance", "--loop=uvloop")),
 }
-# For the legs that run the conformance suite on another kind of event loop: what that loop needs installed.
-LOOPS = {"eager": (), "uvloop": ("uvloop",)}
 
 
 def activated(venv: Path) -> dict[str, str]:
@@ -120,16 +128,14 @@ def matrix(args: list[str]) -> int:
 
 
 def run_leg(leg: str, pytest_args: list[str]) -> bool:
-    python, resolution = LEGS[leg]
+    python, resolution, more, tests = LEGS[leg]
     venv = ROOT / f".venv-{leg}"
-    requirements = (*EVERYTHING, *LOOPS.get(leg, ()))
-    on_loop = ("tests/conformance", f"--loop={leg}") if leg in LOOPS else ()
     return (
         obtain(python)
         # From scratch, because uv keeps any installed version that fits instead of resolving again.
         and run(UV, "venv", "--clear", "--python", ROOT / ".tools" / python / "bin/python", venv)
-        and run(UV, "pip", "install", "--quiet", "--python", venv, "--resolution", resolution, *requirements)
-        and run(*PYTEST, *on_loop, *pytest_args, venv=venv)
+        and run(UV, "pip", "install", "--quiet", "--python", venv, "--resolution", resolution, *EVERYTHING, *more)
+        and run(*PYTEST, *tests, *pytest_args, venv=venv)
     )
 
 

@@ -98,6 +98,7 @@ RECIPES = {
     "node": (install_from_conda, ["nodejs >=22.13,<23"]),
     "mastra": (install_from_npm, [MASTRA]),
     "python-oldest": (install_from_conda, ["python 3.11.*"]),
+    "python-3.12": (install_from_conda, ["python 3.12.*"]),
     "python-newest": (install_from_conda, ["python >=3.14"]),
 }
 FOR_TESTS = ["emulator", "redis", "terraform", "node", "mastra"]
