@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import signal
 import socket
 import tempfile
 from contextlib import ExitStack
@@ -28,6 +29,7 @@ def pytest_configure(config):
 
     This is a hook and not a fixture because google-auth reads some of these variables when it is imported.
     """
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # in a shell's background job, children would ignore it
     stack = ExitStack()
     config.add_cleanup(stack.close)
     environment = stack.enter_context(pytest.MonkeyPatch.context())
