@@ -111,8 +111,9 @@ class Admission:
                 self._unreadable(held, error)
                 continue
             if self._remembers:
-                known = repeats.recent.setdefault(event.id, held) is not held or event.id in repeats.older
-                if known and self._is_repeat(held, event.id):
+                held.event_id = event_id = event.id
+                known = repeats.recent.setdefault(event_id, held) is not held or event_id in repeats.older
+                if known and self._is_repeat(held, event_id):
                     continue
             if message.fault is not None:
                 self._dispatcher.give_up(held, message.fault)

@@ -100,6 +100,8 @@ class Held(Struct, eq=False, gc=False):
     miscounted: bool = False
     """Whether the broker has counted deliveries that were no attempt at it."""
     twins: "tuple[Held, ...]" = ()
+    event_id: str = ""
+    """Under which it is remembered, which outlasts its event."""
     namesakes: "tuple[Held, ...]" = ()
     """Earlier messages with its event's id, the latest first."""
     repeat: bool = False

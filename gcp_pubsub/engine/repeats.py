@@ -1,6 +1,7 @@
 """Which arrivals are an event over again, and how many attempts each has had. No I/O, and no clock of its own."""
 
 import math
+import struct
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -28,6 +29,10 @@ SOUGHT = 5.0
 _OVERHEAD = 500
 """About what a message takes beside its body."""
 _NO_MESSAGE = Message(b"")
+_NO_SERIAL = -1
+"""No hash has this value."""
+_PACKED = struct.Struct("qqqd")
+"""The fingerprint, key, `seq` and `acked_at` of a record that was simply handled, in a quarter of its memory."""
 _canonical = msgspec.json.Encoder(order="sorted").encode
 
 
@@ -35,8 +40,8 @@ class Repeats:
     """Remembers events by id, in two generations. Content is compared only when an id matches."""
 
     def __init__(self, decode: Callable[[Message], Event]) -> None:
-        self.recent: dict[str, Held] = {}
-        self.older: dict[str, Held] = {}
+        self.recent: dict[str, Held | bytes] = {}
+        self.older: dict[str, Held | bytes] = {}
         self._decode = decode
         self.most = MEMORY
         """The size of `recent` at which it is full."""
@@ -51,12 +56,16 @@ class Repeats:
         if len(self.recent) < self.most and now - self._began < MOMENT:
             return
         began = self._began
-        lasting = {
+        lasting: dict[str, Held | bytes] = {
             event_id: held
             for event_id, held in self.older.items()
-            if (held.stage is not DONE or began < (held.acked_at or 0) < math.inf) and event_id not in self.recent
+            if type(held) is Held  # a packed one was acked before this generation began
+            and (held.stage is not DONE or began < (held.acked_at or 0) < math.inf)
+            and event_id not in self.recent
         }
         self.older, self.recent = self.recent, lasting
+        if not (self.older or self.recent):
+            self.forget()
         self._rewound = {key: rewind for key, rewind in self._rewound.items() if rewind[1] > now}
         self.most, self._began = len(lasting) + MEMORY, now
 
@@ -69,11 +78,7 @@ class Repeats:
         if self._kept_bytes > KEPT_BYTES:
             older, latest = self._kept
             cut = _start_of_tail(latest) if size > KEPT_BYTES else 0
-            for held in older + latest[:cut]:
-                message = held.message
-                held.fingerprint = _fingerprint(message)
-                held.key = None if message.receipt is None else hash(held.key)
-                held.message = _NO_MESSAGE
+            self._shrink(older + latest[:cut])
             self._kept, self._kept_bytes = [latest[cut:], []], 0
 
     def forget(self) -> None:
@@ -87,9 +92,8 @@ class Repeats:
 
     def original_of(self, held: Held, event_id: str, now: float) -> Held | None:
         """Remember an event whose id is known, and return the record that it repeats, if any."""
-        latest = self.recent[event_id]
-        if latest is held:
-            latest = self.older[event_id]
+        entry = self.recent[event_id]
+        latest = _unpacked(self.older[event_id] if entry is held else entry)
         known = (latest, *latest.namesakes)
         original = self._find(held, known, now)
         if original is None or held.message.receipt is not None:
@@ -98,6 +102,17 @@ class Repeats:
             latest = held
         self.recent[event_id] = latest
         return original
+
+    def _shrink(self, done: list[Held]) -> None:
+        recent, pack = self.recent, _PACKED.pack
+        for held in done:
+            message = held.message
+            key = _NO_SERIAL if message.receipt is None else hash(held.key)
+            unusual = held.given_up or held.repeat or held.namesakes or recent.get(held.event_id) is not held
+            if unusual or held.acked_at is None:
+                held.fingerprint, held.key, held.message = _fingerprint(message), key, _NO_MESSAGE
+            else:
+                recent[held.event_id] = pack(_fingerprint(message), key, held.seq, held.acked_at)
 
     def _find(self, held: Held, known: tuple[Held, ...], now: float) -> Held | None:
         for other in known:
@@ -129,6 +144,13 @@ class Repeats:
         extra = {key: value for key, value in event.extra.items() if key not in (TRACE_KEY, "time")}
         attributes = {name: value for name, value in message.attributes.items() if name != "ce-time"}
         return _canonical((event.type, event.run_id, event.data, extra, attributes))
+
+
+def _unpacked(entry: Held | bytes) -> Held:
+    if isinstance(entry, Held):
+        return entry
+    fingerprint, key, seq, acked_at = _PACKED.unpack(entry)
+    return Held(_NO_MESSAGE, key, 0, seq, math.inf, math.inf, stage=DONE, fingerprint=fingerprint, acked_at=acked_at)
 
 
 def _start_of_tail(done: list[Held]) -> int:

@@ -60,3 +60,20 @@ async def test_few_bodies_are_kept_of_large_events_that_are_acked_together():
             assert tracemalloc.get_traced_memory()[0] < 2_000_000
         finally:
             tracemalloc.stop()
+
+
+@virtual
+async def test_a_remembered_event_takes_little_and_nothing_is_left_of_it_in_the_end():
+    async with EventEmitterPubSub() as bus:
+        await bus.subscribe("t", lambda event: None, group="g")
+        tracemalloc.start()
+        try:
+            for _ in range(100):
+                await bus.publish_many("t", [event("x" * 1000) for _ in range(100)])
+            await bus.flush()
+            assert tracemalloc.get_traced_memory()[0] < 10_000 * 300
+            await asyncio.sleep(500)
+            gc.collect()  # which empties the free lists
+            assert tracemalloc.get_traced_memory()[0] < 100_000
+        finally:
+            tracemalloc.stop()

@@ -43,20 +43,23 @@ async def test_a_repeat_may_differ_in_its_time_its_trace_and_the_order_of_its_ke
     assert calls == [1]
 
 
+@pytest.mark.parametrize("kept", [1, repeats.KEPT_BYTES])
 @pytest.mark.parametrize(("after", "calls"), [(2, 1), (10, 2)])
 @virtual
-async def test_an_acked_message_that_comes_again_much_later_was_sought_back(after, calls):
+async def test_an_acked_message_that_comes_again_much_later_was_sought_back(monkeypatch, after, calls, kept):
+    monkeypatch.setattr(repeats, "KEPT_BYTES", kept)
     broker, step = Broker(), Recorder()
     async with broker.bus() as bus:
         await bus.subscribe("t", step, group="g")
         await bus.publish("t", event(1))
         (stored,) = broker.queue().messages
+        await publish_each(bus, event(2), event(3))
         await asyncio.sleep(after)
         stored.free()
         broker.queue().messages.append(stored)
         broker.queue().wake()
         await asyncio.sleep(1)
-    assert (len(step.events), broker.queue().messages) == (calls, [])
+    assert (step.data.count(1), broker.queue().messages) == (calls, [])
 
 
 @virtual
@@ -122,6 +125,21 @@ async def test_what_is_remembered_is_bounded_and_ends_with_time_but_not_while_an
         await asyncio.sleep(500)
         await publish_each(bus, slow, quick)
     assert (calls.count("slow"), calls.count("quick")) == (1, 3)
+
+
+@pytest.mark.parametrize("generations", [0, 1])
+@virtual
+async def test_an_event_whose_message_is_no_longer_kept_still_has_its_repeats_and_namesakes(
+    rig, monkeypatch, generations
+):
+    monkeypatch.setattr(repeats, "KEPT_BYTES", 1)
+    monkeypatch.setattr(repeats, "MEMORY", 4 if generations else 100)
+    step, first = Recorder(), Event.create(event("first"))
+    namesake = first.replace(data="namesake")
+    async with rig.bus as bus:
+        await bus.subscribe("t", step, group="g")
+        await publish_each(bus, first, *map(event, range(4)), first, namesake, event(4), event(5), namesake, first)
+        assert (step.data, health_of(bus).skipped) == (["first", 0, 1, 2, 3, "namesake", 4, 5], 3)
 
 
 @pytest.mark.parametrize("workers", [1, 3])
