@@ -24,7 +24,8 @@ NO_ATTRIBUTES: Mapping[str, str] = {}
 
 def read(message: Proto, receipt: Any = None, attempt: int = 0) -> Message:
     known_as = message_id = message.message_id
-    since = published_at = time_of((time := message.publish_time).seconds, time.nanos)
+    seconds, nanos = (time := message.publish_time).seconds, time.nanos
+    since = time_of(seconds, nanos)
     attributes = NO_ATTRIBUTES
     if given := message.attributes:
         attributes = {name: given[name] for name in given}
@@ -32,7 +33,7 @@ def read(message: Proto, receipt: Any = None, attempt: int = 0) -> Message:
         if CREATED_AT in attributes:
             with suppress(ValueError, OverflowError):
                 since = datetime.fromisoformat(attributes[CREATED_AT]).astimezone(UTC)
-    serial = message_id, published_at  # ids alone repeat: a restarted emulator counts from 1 again
+    serial = message_id, seconds, nanos  # ids alone repeat: a restarted emulator counts from 1 again
     key = message.ordering_key or None
     return Message(message.data, known_as, attributes, key, since, receipt, attempt, None, serial)
 

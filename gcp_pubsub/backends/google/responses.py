@@ -92,16 +92,16 @@ class Response:
         """
         received, count = self._columns.received, len(self)
         columns = received.messages
-        seconds, nanos = columns.times.seconds, columns.times.nanos
+        seconds, nanos = columns.times.seconds[:], columns.times.nanos[:]
         present = columns.bodies, columns.ids, seconds, nanos, *filter(None, (columns.keys, received.attempts))
         if any(len(column) != count for column in present):
             return None
         if (attributes := _attributes(columns.attributes.names[:], columns.attributes.values[:], count)) is None:
             return None
-        ids, times = columns.ids[:], list(map(messages.time_of, seconds[:], nanos[:]))
+        ids, times = columns.ids[:], list(map(messages.time_of, seconds, nanos))
         keys, attempts = columns.keys[:] or repeat(None), received.attempts[:] or repeat(0)
         fields = columns.bodies[:], ids, attributes, keys, times, received.ack_ids[:], attempts
-        return list(map(Message, *fields, repeat(None), zip(ids, times, strict=True)))
+        return list(map(Message, *fields, repeat(None), zip(ids, seconds, nanos, strict=True)))
 
 
 def _attributes(names: list[str], values: list[str], count: int) -> Iterable[Mapping[str, str]] | None:
