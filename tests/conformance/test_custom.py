@@ -14,8 +14,9 @@ from gcp_pubsub.testing import PubSubContract
 from gcp_pubsub.testing.contract.rig import Rig
 from tests.support.backends import CAPABILITIES
 
-MANUAL = Path(__file__).parents[2] / "docs/testing.md"
-EXAMPLES = dict(re.findall(r"```python\n# (\w+)\.py\n(.*?)```", MANUAL.read_text(), re.DOTALL))
+DOCS = Path(__file__).parents[2] / "docs"
+MANUAL = (DOCS / "testing.md").read_text() + (DOCS / "transports.md").read_text().partition("## Subclassing PubSub")[2]
+EXAMPLES = dict(re.findall(r"```python\n# (\w+)\.py\n(.*?)```", MANUAL, re.DOTALL))
 FIRST_CAPABILITIES = ("shared", "groups", "backlog", "durable", "retries", "concurrency", "draining")
 
 
@@ -26,7 +27,7 @@ def run_examples(pytester, *names, mode="strict"):
 
 
 def test_the_manual_has_no_example_that_is_not_run_here():
-    assert MANUAL.read_text().count("```python") == len(EXAMPLES)
+    assert MANUAL.count("```python") == len(EXAMPLES)
     assert set(EXAMPLES) == {"test_steps", "test_on_pubsub", "with_emulator", "direct_bus", "test_direct_bus"}
 
 
