@@ -59,7 +59,7 @@ class Repeats:
         lasting: dict[str, Held | bytes] = {
             event_id: held
             for event_id, held in self.older.items()
-            if type(held) is Held  # a packed one was acked before this generation began
+            if type(held) is Held  # a packed one is already in the generation of its ack
             and (held.stage is not DONE or began < (held.acked_at or 0) < math.inf)
             and event_id not in self.recent
         }
@@ -104,15 +104,18 @@ class Repeats:
         return original
 
     def _shrink(self, done: list[Held]) -> None:
-        recent, pack = self.recent, _PACKED.pack
+        recent, older, pack = self.recent, self.older, _PACKED.pack
         for held in done:
-            message = held.message
+            message, event_id, acked_at = held.message, held.event_id, held.acked_at
             key = _NO_SERIAL if message.receipt is None else hash(held.key)
-            unusual = held.given_up or held.repeat or held.namesakes or recent.get(held.event_id) is not held
-            if unusual or held.acked_at is None:
+            home = recent if event_id in recent else older
+            if acked_at is None or held.given_up or held.repeat or held.namesakes or home.get(event_id) is not held:
                 held.fingerprint, held.key, held.message = _fingerprint(message), key, _NO_MESSAGE
-            else:
-                recent[held.event_id] = pack(_fingerprint(message), key, held.seq, held.acked_at)
+                continue
+            if home is older and self._began < acked_at < math.inf:  # `age` would carry it over
+                del older[event_id]
+                home = recent
+            home[event_id] = pack(_fingerprint(message), key, held.seq, acked_at)
 
     def _find(self, held: Held, known: tuple[Held, ...], now: float) -> Held | None:
         for other in known:

@@ -110,6 +110,20 @@ async def test_a_callback_may_publish_its_own_event_again_for_later():
 
 
 @virtual
+async def test_a_slow_event_is_remembered_from_its_ack_on(monkeypatch):
+    monkeypatch.setattr(repeats, "KEPT_BYTES", 1)
+    step, slow = Recorder(repeats.MOMENT * 1.5), Event.create(event("slow"))
+    async with Broker().bus() as bus:
+        await bus.subscribe("t", step, group="g")
+        await publish_each(bus, slow, event("beside", "s"), event("beside", "u"))
+        await asyncio.sleep(repeats.MOMENT)
+        await publish_each(bus, event("keeps the subscription busy", "v"))
+        await asyncio.sleep(repeats.MOMENT * 1.4)
+        await publish_each(bus, slow)
+        assert (step.data.count("slow"), health_of(bus).skipped) == (1, 1)
+
+
+@virtual
 async def test_what_is_remembered_is_bounded_and_ends_with_time_but_not_while_an_event_runs(monkeypatch):
     monkeypatch.setattr(repeats, "MEMORY", 10)
     broker, slow, quick = Broker(), Event.create(event("slow", "slow")), Event.create(event("quick"))
