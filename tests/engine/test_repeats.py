@@ -109,16 +109,17 @@ async def test_a_callback_may_publish_its_own_event_again_for_later():
     assert calls == [sent.id] * 3
 
 
+@pytest.mark.parametrize("seconds", [60, 180])
 @virtual
-async def test_a_slow_event_is_remembered_from_its_ack_on(monkeypatch):
+async def test_a_slow_event_is_remembered_from_its_ack_on(monkeypatch, seconds):
     monkeypatch.setattr(repeats, "KEPT_BYTES", 1)
-    step, slow = Recorder(repeats.MOMENT * 1.5), Event.create(event("slow"))
+    step, slow = Recorder(seconds), Event.create(event("slow"))
     async with Broker().bus() as bus:
         await bus.subscribe("t", step, group="g")
-        await publish_each(bus, slow, event("beside", "s"), event("beside", "u"))
-        await asyncio.sleep(repeats.MOMENT)
-        await publish_each(bus, event("keeps the subscription busy", "v"))
-        await asyncio.sleep(repeats.MOMENT * 1.4)
+        await publish_each(bus, slow)
+        for n in range(seconds + 110):
+            await bus.publish("t", event(n, f"run-{n % 60}"))
+            await asyncio.sleep(1)
         await publish_each(bus, slow)
         assert (step.data.count("slow"), health_of(bus).skipped) == (1, 1)
 
