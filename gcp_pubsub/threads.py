@@ -157,7 +157,8 @@ def _forget_threads() -> None:
         pool._reset()
 
 
-os.register_at_fork(after_in_child=_forget_threads)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_threads)
 
 
 def _carried(error: StopIteration) -> RuntimeError:
