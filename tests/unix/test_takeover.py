@@ -1,6 +1,7 @@
 import asyncio
 import os
 import signal
+import sys
 
 import pytest
 
@@ -45,6 +46,45 @@ async def test_a_member_keeps_its_events_and_its_runs_when_the_broker_is_killed(
     holder.go.set()
     assert await holder.got(4) == [0, 1, 2, 3]
     assert other.data == []
+
+
+async def test_a_backlog_that_is_handed_over_waits_for_the_member_that_has_its_run(join, monkeypatch):
+    monkeypatch.setattr("gcp_pubsub.backends.unix.broker.GRACE", 1.5)  # for a slow machine
+    broker, heir, busy = await join(), await join(), await join()
+    holder, other = Recorder(blocked=True), Recorder()
+    await busy.subscribe("t", holder, group="g")
+    await broker.publish_many("t", map(step, range(40)))
+    await holder.got(1)
+    await heir.subscribe("t", other, group="g")
+    await broker.aclose()
+    await heir.publish("t", step("apart", run="another"))
+    await heir.flush()
+    early = other.data
+    holder.go.set()
+    assert early == ["apart"]
+    await until(lambda: len(holder.events) + len(other.events) == 41)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux tells what a peer has not read.")
+async def test_a_closing_broker_leaves_nothing_with_a_process_that_is_stopped(join, spawn):
+    broker, stopped, survivor = await join(), await spawn(), Recorder()
+    await stopped.do("subscribe", group="g")
+    heir = await join()
+    stopped.process.send_signal(signal.SIGSTOP)
+    await broker.init("backlog", "g")
+    for topic in ("t", "backlog"):
+        await broker.publish(topic, step(topic))
+    await broker.flush()
+    await broker.aclose()
+    for topic in ("t", "backlog"):
+        await heir.subscribe(topic, survivor, group="g")
+    await heir.flush()
+    assert sorted(survivor.data) == ["backlog", "t"]
+
+    await heir.unsubscribe("t", survivor)
+    stopped.process.send_signal(signal.SIGCONT)
+    await heir.publish("t", step("awake"))
+    assert await stopped.got(1) == ["awake"]
 
 
 async def test_a_forked_child_does_not_keep_a_dead_broker_in_office(path, join, spawn):

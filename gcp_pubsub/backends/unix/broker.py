@@ -15,7 +15,7 @@ from .losses import report_stripped
 from .wire import CHUNK, Wire, own
 
 GRACE = 0.75
-"""For how many seconds after a takeover publishes wait, so that the subscribers are back first."""
+"""For how many seconds after a takeover publishes and backlogs wait, so that the subscribers are back first."""
 
 PATH_CHECK = 2.0
 
@@ -33,6 +33,8 @@ class _Client:
         self.version = 0
         self.leaving = False
         self.heard_out = False
+        self.stalled = False
+        """Whether it has left the broker's goodbye unread, and so may never tell the next one what it has."""
         self.publishes = 0
         self._host = host
         self._cap = max_queued_bytes
@@ -78,6 +80,7 @@ class Broker:
         self._stopping = False
         self._handing_over = False
         self._changed = Signal()
+        exchange.lend(not takeover)
         self._local = self._admit(seat.broker_end)
         self._life = host.spawn(self._live())
 
@@ -91,13 +94,15 @@ class Broker:
         loop, listener = self._host.loop, self._seat.listener
         try:
             self._listen()
+            if not await self._changed.until(lambda: self._stopping, self._opens_at - loop.time()):
+                self._exchange.lend(True)
             with suppress(OSError):
                 while self._seat.is_ours and not await self._changed.until(lambda: self._stopping, PATH_CHECK):
                     self._listen()
-            if self._held_back:  # those publishes still need their subscribers
-                await asyncio.sleep(self._opens_at - loop.time())
             if self._exchange.keeps_anything:  # just after a takeover, an heir may still be on its way here
                 await self._changed.until(self._heirs, self._opens_at - loop.time())
+            if self._held_back or (self._exchange.keeps_anything and not self._heirs()):
+                await self._open()  # those events still need their subscribers
             self._accept()
             loop.remove_reader(listener)
             # The file stays for now. The others take it for a dead socket and hesitate, which lets the heir win.
@@ -108,6 +113,12 @@ class Broker:
                 loop.remove_reader(listener)
                 listener.close()
             self._seat.vacate()
+
+    async def _open(self) -> None:
+        """Sit out the pause after a takeover."""
+        await asyncio.sleep(self._opens_at - self._host.loop.time())
+        if not self._handing_over:
+            self._exchange.lend(True)
 
     def _listen(self) -> None:
         self._host.loop.add_reader(self._seat.listener, self._accept)
@@ -148,12 +159,10 @@ class Broker:
             await client.wire.close()
 
     async def _handle(self, client: _Client, batch: list[Frame]) -> None:
-        wait = self._opens_at - self._host.loop.time()
         for frame in batch:
-            if wait > 0 and not self._handing_over and frame.type == frames.PUBLISH:
+            if not (self._exchange.lending or self._handing_over) and frame.type in (frames.PUBLISH, frames.FLUSH):
                 self._held_back = True
-                await asyncio.sleep(wait)
-                wait = 0
+                await self._open()
             if client.heard_out:
                 break  # too late for the handover; a Python client sends the rest again
             if frame.type == frames.HELLO:
@@ -176,6 +185,7 @@ class Broker:
             client.send(dump(Frame(frames.GOODBYE)))
             client.wire.shut(socket.SHUT_RD)
         await self._changed.until(lambda: all(client.heard_out for client in clients), STEP)
+        self._exchange.lend(False)  # a member that is seen off still has its runs
         await asyncio.gather(*map(self._see_off, clients))
         inherited = False
         for heir in self._heirs() if self._stopping else ():
@@ -193,7 +203,10 @@ class Broker:
         client.heard_out = True
         client.send(dump(Frame(frames.TAKEN, count=client.publishes)))  # it can no longer ask, and would repeat them
         alive = await client.wire.drain(STEP)
-        self._exchange.disconnect(client, alive=alive)
+        client.stalled = alive and client.version > 1 and not await client.wire.is_read(STEP)
+        self._exchange.disconnect(client, alive=alive and not client.stalled)
+        if client.stalled:
+            await client.wire.drain(STEP)  # word of what it has lost
         if not alive:
             client.leaving = True
             if client.wire.at_risk:
@@ -201,8 +214,8 @@ class Broker:
                 self._host.report(GapError(f"A subscriber on {path!r} was not reading, and loses its queued events."))
 
     def _heirs(self) -> list[_Client]:
-        heirs = [client for client in self._clients if client.version and not client.leaving]
-        return sorted((heir for heir in heirs if heir is not self._local), key=lambda heir: -heir.version)
+        heirs = [one for one in self._clients if one.version and not one.leaving and one is not self._local]
+        return sorted(heirs, key=lambda heir: (-heir.version, heir.stalled))
 
     async def _bequeath(self, heir: _Client) -> bool:
         state = self._exchange.export(heir.version)

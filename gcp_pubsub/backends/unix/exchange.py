@@ -30,6 +30,7 @@ class Exchange:
         self._touched: set[GroupQueue] = set()
         self._successors: set[Peer] = set()
         self._passed_over = False
+        self.lending = True
 
     @property
     def keeps_anything(self) -> bool:
@@ -128,6 +129,13 @@ class Exchange:
         while self._touched:
             self._touched.pop().resume()
 
+    def lend(self, lending: bool) -> None:
+        """Send groups their events, or keep those back while it is not known which member has which run."""
+        self.lending = lending
+        for group in self._all_groups():
+            group.lending = lending
+            group.resume()
+
     def disconnect(self, peer: Peer, *, alive: bool = False) -> None:
         """Forget a peer. Follow it with `resume`."""
         self._successors.discard(peer)
@@ -206,6 +214,7 @@ class Exchange:
         groups = self._groups.setdefault(topic, {})
         if name not in groups:
             groups[name] = GroupQueue(topic, name, self._report, self._later)
+            groups[name].lending = self.lending
             self._announce(Frame(frames.INIT, topic, name))
         self._touched.add(groups[name])
         return groups[name]

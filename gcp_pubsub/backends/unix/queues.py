@@ -29,6 +29,7 @@ class GroupQueue:
     """Follow a change with `resume`, which sends what can go. Once will do for several."""
 
     def __init__(self, topic: str, name: str, report: Callable[[PubSubError], None], later: Later) -> None:
+        self.lending = True
         self.letters = Letters(Quota(self, self._report))
         self._topic = topic
         self._name = name
@@ -137,6 +138,8 @@ class GroupQueue:
 
     def resume(self, *, flushing: Peer | None = None) -> None:
         """Send the waiting events that can go now: without regard to room, if a member is flushing."""
+        if not self.lending:
+            return
         if eager := any(member.peer is flushing for member in self._lender.turns):
             self._lender.review()
         for entry, member in self._lender.loans(eager=eager):
@@ -173,17 +176,19 @@ class GroupQueue:
         for member in self._members.values():
             member.silence += TICK * bool(member.entries)
             if member.silence > member.lease and member.entries and any(m.available for m in self._lender.turns):
-                keys = [entry.frame.key or "" for entry in member.entries]
-                member.peer.send(dump(Frame(frames.LAPSED, self._topic, self._name, names=keys)))
+                count = len(member.entries)
                 self._take_all_back(member)
                 problem = (
-                    f"A member of {self} has been silent for over {member.lease:g} s, so its {len(keys):,} event(s) go "
+                    f"A member of {self} has been silent for over {member.lease:g} s, so its {count:,} event(s) go "
                     "to the others. Check whether its process is stopped or its event loop is blocked, or raise lease."
                 )
                 self._report(UnavailableError(problem))
 
     def _take_all_back(self, member: Member) -> None:
         """Count a death against all that it had, and an attempt against those that may have started."""
+        if member.entries and member.peer.version > 1:
+            keys = [entry.frame.key or "" for entry in member.entries]
+            member.peer.send(dump(Frame(frames.LAPSED, self._topic, self._name, names=keys)))
         alone, runs_seen = len(member.entries) == 1, set()
         for entry in list(member.entries):
             frame = entry.frame

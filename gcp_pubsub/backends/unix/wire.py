@@ -4,8 +4,11 @@ It uses the bare socket: an asyncio transport throws away what it has not yet re
 """
 
 import asyncio
+import fcntl
 import os
 import socket
+import sys
+import termios
 import weakref
 from collections import deque
 from collections.abc import AsyncGenerator
@@ -17,6 +20,7 @@ from ...transport import Host
 from .frames import Frame, Splitter, load
 
 CHUNK = 256 * 2**10
+POLL = 0.005
 
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
@@ -68,6 +72,19 @@ class Wire:
             before = self._written
             await self._progress.until(lambda: self._written >= goal or self.broken, patience)
         return self._written >= goal and not self.broken
+
+    async def is_read(self, patience: float) -> bool:
+        """Wait for the other end to read what is written. Where the system does not tell, assume that it has."""
+        if sys.platform != "linux":
+            return True
+        for _ in range(round(patience / POLL)):  # counted, so that a loop that was itself held up blames no one
+            try:
+                if not any(fcntl.ioctl(self._socket, termios.TIOCOUTQ, bytes(4))):
+                    return True
+            except OSError:
+                return True
+            await asyncio.sleep(POLL)
+        return False
 
     async def frames(self) -> AsyncGenerator[list[Frame], None]:
         """Yield what arrives until the connection ends, without its bad lines. Raise if a frame is too long."""
