@@ -3,11 +3,12 @@
 import itertools
 import json
 import random
+from types import SimpleNamespace
 
 import msgspec
 import pytest
 
-from gcp_pubsub.backends.unix import frames
+from gcp_pubsub.backends.unix import frames, lending
 from gcp_pubsub.backends.unix.exchange import Exchange
 from gcp_pubsub.backends.unix.frames import Frame
 from gcp_pubsub.backends.unix.timers import Timers
@@ -116,3 +117,26 @@ async def test_every_event_is_lent_in_order_to_one_member_at_a_time(exchange, se
         ack_the_oldest(busy[0])
     assert sorted(itertools.chain(*acked.values())) == list(range(next(numbers)))
     assert all(run == sorted(run) for run in acked.values())
+
+
+@pytest.mark.parametrize(("seconds_a_call", "ahead"), [(0.00001, range(50, 65)), (0.02, [4])], ids=["quick", "slow"])
+async def test_a_member_gets_more_than_its_window_only_while_it_is_quick(exchange, monkeypatch, seconds_a_call, ahead):
+    peer, now = Peer(), 0.0
+    monkeypatch.setattr(lending, "time", SimpleNamespace(monotonic=lambda: now))
+
+    def ack_all(seconds_a_call):
+        nonlocal now
+        for key in [frame.key for frame in peer.held]:
+            now += seconds_a_call
+            peer.held.pop(0)
+            exchange.handle(peer, Frame(frames.ACK, "t", "g", names=[key]))
+        exchange.resume()
+
+    exchange.handle(peer, Frame(frames.SUBSCRIBE, "t", "g", count=4, lease=10))
+    for n in map(str, range(500)):
+        exchange.handle(peer, Frame(frames.PUBLISH, "t", event=msgspec.Raw(json.dumps({"id": n, "runId": n}))))
+    for _ in range(8):
+        ack_all(seconds_a_call)
+    assert len(peer.held) in ahead
+    ack_all(0.02)
+    assert len(peer.held) == 4

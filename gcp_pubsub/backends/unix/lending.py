@@ -14,6 +14,12 @@ from .peer import Peer
 TURN = 16
 """How many of a run's events a member gets before it must settle them all, so that the run can move."""
 
+MOMENT, MOST_AHEAD = 0.01, 64
+"""Whatever its window and turn, a member gets as many events as it acks in that many seconds, up to so many.
+
+With quick calls it would otherwise spend most of its time going to the broker and back.
+"""
+
 SUSPECT = 2
 """After this many of its workers have died, an event is tried alone."""
 
@@ -67,6 +73,16 @@ class Member:
     """The place of the first event since it joined. `None` if it has left."""
     entries: dict[Entry, None] = field(default_factory=dict)
     runs: Counter[Lane] = field(default_factory=Counter)
+    _acks: float = 0.0
+    _acked_at: float = 0.0
+
+    @property
+    def pace(self) -> float:
+        """About how many events it has acked in the last `MOMENT`."""
+        return self._acks * math.exp((self._acked_at - time.monotonic()) / MOMENT)
+
+    def count_acks(self, count: int) -> None:
+        self._acks, self._acked_at = min(MOST_AHEAD, self.pace + count), time.monotonic()
 
     @property
     def available(self) -> bool:
@@ -116,7 +132,7 @@ class Lender:
     def lend(self, entry: Entry, member: Member) -> None:
         lane = entry.lane
         if not lane.lent:
-            lane.holder, lane.turn_left = member, math.inf if member.window == UNLIMITED else TURN
+            lane.holder, lane.turn_left = member, math.inf if member.window == UNLIMITED else max(TURN, member.pace)
             if entry.frame.deaths and member.window != UNLIMITED:
                 lane.turn_left = 1  # or the next death would count against its followers again
         elif lane.holder is not member:
@@ -201,7 +217,8 @@ class Lender:
                 load = UNLIMITED - 1
             else:
                 load = -1 if member is self.turns[0] else UNLIMITED - 2
-            if load < least and (eager or load < member.window) and member.available and member is not self._tester:
+            has_room = eager or load < member.window or load + 1 < member.pace
+            if load < least and has_room and member.available and member is not self._tester:
                 best, least = member, load
         if best is not None:
             self.turns.rotate(-1)

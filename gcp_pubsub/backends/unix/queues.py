@@ -109,6 +109,8 @@ class GroupQueue:
             self._lender.wait(self._keep(frame, codec.head_of(frame.event).run_id, next_place()))
 
     def ack(self, peer: Peer | None, keys: Collection[str]) -> None:
+        if peer in self._members:
+            self._members[peer].count_acks(len(keys))
         for key in keys:
             if (entry := self._entries.get(key)) is not None and entry.holder is not None and entry.holder.peer is peer:
                 self._forget(entry)
