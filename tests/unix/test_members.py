@@ -59,6 +59,21 @@ async def test_a_silent_member_loses_its_runs_and_does_not_start_them_when_it_wa
     assert await stopped.got(1) == ["awake"]
 
 
+async def test_a_sole_member_that_blocks_past_its_lease_goes_straight_on(join):
+    bus, handled = await join(lease=1), {"a": [], "b": []}
+
+    def work(event):
+        handled[event.run_id].append((event.data, event.delivery_attempt))
+        if event.data == 1:
+            time.sleep(1.1)
+
+    await bus.init("t", "g")
+    await bus.publish_many("t", [step(n, "ab"[n % 2]) for n in range(8)])
+    await bus.subscribe("t", work, group="g", concurrency=1)
+    await until(lambda: sum(map(len, handled.values())) >= 8, timeout=10)
+    assert handled == {"a": [(n, 1) for n in (0, 2, 4, 6)], "b": [(n, 1) for n in (1, 3, 5, 7)]}
+
+
 async def test_a_long_call_is_no_silence(join, errors):
     busy, other = Recorder(blocked=True), Recorder()
     bus = await join(lease=1)

@@ -162,6 +162,10 @@ class SocketFeed(Feed):
                 del self._lent[key]
         self._feeds.deliver_kept(*self.membership)
 
+    async def abandon(self, messages: Sequence[Message]) -> None:
+        self.inbox.rewind()  # the broker lends none of a run again until the events behind these are back too
+        await self.release(messages)
+
     async def park(self, letter: Letter) -> None:
         names = {"id": letter.id} if letter.readable else {"key": letter.id}
         message = letter.message
