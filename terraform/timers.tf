@@ -29,15 +29,26 @@ resource "google_pubsub_subscription" "timers" {
 
   ack_deadline_seconds = 20
 
-  # A delay is up to 30 days, whatever retention_days says. The emulator, which has no IAM, refuses more than 7.
-  message_retention_duration = !var.manage_iam && var.retention_days <= 7 ? "604800s" : "2678400s"
+  # A delay is up to 30 days, whatever retention_days says.
+  message_retention_duration = local.like_the_emulator ? "604800s" : "2678400s"
 
   expiration_policy {
     ttl = "" # never
   }
 }
 
+# A real project can have these settings too. There a publisher may not read the retention, and takes it to be 31 days.
+check "timers_outlast_every_delay" {
+  assert {
+    condition     = length(local.timers) == 0 || !local.like_the_emulator
+    error_message = "Timers are kept for only 7 days, as the emulator needs. A longer delay is lost on Google Cloud, so there set retention_days above 7."
+  }
+}
+
 locals {
+  # It has no IAM, and refuses a retention of more than 7 days.
+  like_the_emulator = !var.manage_iam && var.retention_days <= 7
+
   timer_workers = {
     for id, name in local.timers : id => toset(flatten([for group in var.topics[name].groups : tolist(group.workers)]))
   }

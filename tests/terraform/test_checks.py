@@ -114,3 +114,9 @@ def test_a_subscription_that_another_topic_and_group_also_spell_is_pointed_out(m
         ("orders-us-audit", '"audit"', '"orders-us"'),
         ("orders-eu-billing", '"eu-billing"', '"orders"'),
     ]
+
+
+def test_timers_that_would_not_outlast_every_delay_are_pointed_out(module):
+    """A real project can have the emulator's settings, and its publishers may not read the retention."""
+    module.variables["topics"] = {"jobs": {"timers": True}}
+    assert "A longer delay is lost" in " ".join(module.run("plan").partition("Warning:")[2].split())
