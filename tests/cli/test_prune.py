@@ -1,5 +1,6 @@
 """`topics` and `prune`."""
 
+import asyncio
 import signal
 import time
 
@@ -125,3 +126,13 @@ async def test_topics_shows_filters_and_timers_and_prune_spares_a_topic_that_tim
 
     pruned = await cli("prune", "--older-than", "0s", "--json", url=double_url)
     assert [record["name"] for record in pruned.records] == [topic("bare")]
+
+
+async def test_timers_are_known_of_a_topic_whose_name_ends_like_a_hash(cli, service, double_url):
+    name = "run-0123456789abcdef"
+    async with connect(double_url, timers=[name]) as bus:
+        await bus.init(name)
+    listed, pruned = await asyncio.gather(
+        cli("topics", "--json", url=double_url), cli("prune", "--older-than", 0, "--json", url=double_url)
+    )
+    assert ([record.get("timers") for record in listed.records], pruned.records) == ([True], [])

@@ -39,6 +39,11 @@ def _stem(path: str) -> str:
     return _HASH.sub("", short(path))
 
 
+def _stems_of_timers(topic_path: str) -> tuple[str, str]:
+    """What ends like a hash may be the name's own ending, such as a run's id."""
+    return f"{_stem(topic_path)}.timers", f"{short(topic_path)}.timers"
+
+
 @dataclass
 class Inventory:
     """A project's resources, as two listings found them. Other projects' subscriptions are not among them."""
@@ -65,7 +70,7 @@ class Inventory:
     @cached_property
     def bare_timers(self) -> set[str]:
         """The timers' topics that have lost their subscription."""
-        stems = {f"{_stem(path)}.timers" for path in self.topics}
+        stems = {stem for path in self.topics for stem in _stems_of_timers(path)}
         return {
             path
             for path, topic in self.topics.items()
@@ -74,7 +79,7 @@ class Inventory:
         }
 
     def has_timers(self, topic_path: str) -> bool:
-        return f"{_stem(topic_path)}.timers" in self._timer_stems
+        return not self._timer_stems.isdisjoint(_stems_of_timers(topic_path))
 
     @cached_property
     def _timer_stems(self) -> set[str]:
