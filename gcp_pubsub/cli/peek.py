@@ -30,21 +30,33 @@ async def peek(
         bus._runtime.enter()
         feed = bus._transport.attach(Spec(topic=topic, group=group, start="earliest", peek=True))
         taken = await _look(feed, limit, _FIRST_FROM_GOOGLE if is_google(bus) else _QUIET)
-    chosen = [message for message in taken if wanted is None or wanted.matches(message.attributes)]
+    own = _without_others_redrives(taken, group) if is_google(bus) else taken
+    chosen = [message for message in own if wanted is None or wanted.matches(message.attributes)]
     read = messages.Lenient(codec).decode
     if json:
         terminal.records(messages.record(read(message)) for message in chosen)
     elif chosen:
         for message in chosen:
             messages.show(read(message), retry=f"in {spelled(message.delay)}" if message.delay else "")
-    elif taken:
-        terminal.tell(f"None of the first {len(taken):,} has those attributes.")
+    elif own:
+        terminal.tell(f"None of the first {len(own):,} has those attributes.")
     else:
         terminal.tell(f"Saw nothing waiting for group {group!r} of topic {topic!r}.")
+    if others := len(taken) - len(own):
+        terminal.note(f"Left out {terminal.counted(others, 'message')} sent again for another group.")
     if len(taken) == limit:
         terminal.note("There may be more. Raise --limit to see them.")
     if is_google(bus):
         terminal.note(_ON_GOOGLE)
+
+
+def _without_others_redrives(taken: list[Message], group: str) -> list[Message]:
+    """On Google a redrive reaches every subscription of its topic, and other groups' workers skip it."""
+    from ..backends.google.messages import REDRIVE_GROUP
+    from ..backends.google.names import bounded, is_named
+
+    mark = bounded(group)
+    return [message for message in taken if is_named(group) or message.attributes.get(REDRIVE_GROUP, mark) == mark]
 
 
 async def _look(feed: Feed, limit: int, patience: float) -> list[Message]:

@@ -5,7 +5,7 @@ import signal
 from gcp_pubsub import connect
 from gcp_pubsub.cli import peek
 from gcp_pubsub.transport import Message, PollingFeed
-from tests.cli.conftest import PROJECT
+from tests.cli.conftest import PROJECT, patched
 from tests.support.waiting import until
 
 GROUP = "orders", "--group", "workers"
@@ -79,9 +79,21 @@ async def test_ctrl_c_gives_back_what_it_took(cli, service, double_url):
     handled = []
     async with connect(double_url) as bus:
         await bus.init("orders", "workers")
-        process = await cli.start("peek", *GROUP, url=double_url)
+        patient = patched("from gcp_pubsub.cli import peek; peek._QUIET = peek._FIRST_FROM_GOOGLE = 600")
+        process = await cli.start("peek", *GROUP, url=double_url, program=patient)
         await bus.publish("orders", {"type": "a", "run_id": "r"})
         await until(lambda: service.stats(SUBSCRIPTION).delivered)
-        await cli.stop(process, signal.SIGINT)
+        assert (await cli.stop(process, signal.SIGINT)).status == 130
         await bus.subscribe("orders", handled.append, group="workers")
         await until(lambda: handled)  # long before its lease would end
+
+
+async def test_a_redrive_for_another_group_does_not_pass_for_this_groups_event(cli, service, double_url):
+    service.create_topic(TOPIC)
+    service.create_subscription(SUBSCRIPTION, TOPIC)
+    for group in ("audit", "workers"):
+        service.publish(TOPIC, group.encode(), attributes={"gcp_pubsub.redrive_group": group})
+    result = await cli("peek", *GROUP, "--format", "bytes", "--limit", 2, "--json", url=double_url)
+    assert [base64.b64decode(record["dataBase64"]) for record in result.records] == [b"workers"]
+    assert "Left out 1 message sent again for another group" in result.err
+    assert len(service.messages(SUBSCRIPTION)) == 2
