@@ -5,6 +5,7 @@ import codecs
 import io
 import json
 import re
+import select
 from collections.abc import AsyncIterator, Mapping
 from functools import partial
 from typing import Any
@@ -24,7 +25,7 @@ _FAULT = re.compile(r"malformed: (?P<what>.+) \(byte (?P<byte>\d+)\)")
 
 async def read_lines(source: io.FileIO) -> AsyncIterator[list[str]]:
     """Yield the lines that each read completes, so that a slow pipe's lines are not held back."""
-    read = partial(source.read, _CHUNK)
+    read = partial(_read, source)
     chunk = await run_in_thread(read)
     # Bytes that are no text become lone surrogates, so that `parse_line` can tell on which line they are.
     encoding = json.detect_encoding(chunk)
@@ -41,6 +42,13 @@ async def read_lines(source: io.FileIO) -> AsyncIterator[list[str]]:
         yield [rest + decoder.decode(b"", final=True)]
     except UnicodeError:
         raise InvalidEventError(f"It is not {encoding.upper()}. Save the file as UTF-8.") from None
+
+
+def _read(source: io.FileIO) -> bytes:
+    """Return nothing only at the end, also of a pipe that its other users have made non-blocking."""
+    while (chunk := source.read(_CHUNK)) is None:
+        select.select([source], [], [])
+    return chunk
 
 
 def parse_line(line: str, format: Codec = EVENT, attributes: Mapping[str, str] | None = None) -> Event | None:
@@ -67,14 +75,22 @@ def _take_attributes(source: dict[str, Any], format: Codec) -> dict[str, str]:
     """Undo `messages.record`. In an event that it did not write, `attributes` is a key of the body like any other."""
     if "raw" in source and source.get("event", "") is None:
         raise InvalidEventError("It records a message that was no event. Save those with `tail --format bytes --json`.")
-    if format is EVENT and "deliveryAttempt" not in source:
-        return {}
+    if format is EVENT:
+        if not _is_record(source):
+            return {}
+        if "dataBase64" in source and source.get("data") is None:
+            raise InvalidEventError("Its data is bytes, which no event holds. Give --format bytes or cloudevents.")
     attributes = source.pop("attributes", None) or {}
     if type(attributes) is not dict:
         raise InvalidEventError("Its 'attributes' must map strings to strings.")
     if "bodyAttributes" in source:
         source["attributes"] = source.pop("bodyAttributes")
     return {name: value for name, value in attributes.items() if not name.startswith("googclient_") and name != "ce-id"}
+
+
+def _is_record(source: dict[str, Any]) -> bool:
+    given = source.get("attributes")
+    return "deliveryAttempt" in source and type(given) is dict and all(type(value) is str for value in given.values())
 
 
 def _take_bytes(source: dict[str, Any], format: Codec) -> None:

@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import re
+import select
 import signal
 import sys
 import textwrap
@@ -167,8 +168,10 @@ def _write_text(text: str) -> None:
 
 def _write(data: bytes) -> None:
     # Unbuffered, so that a thread stuck on a full pipe holds no lock that exiting would need.
-    try:
-        while data:
+    while data:
+        try:
             data = data[os.write(sys.stdout.fileno(), data) :]
-    except BrokenPipeError:
-        raise Stopped(signal.SIGPIPE) from None
+        except BlockingIOError:  # another user of the pipe or terminal has made it non-blocking
+            select.select([], [sys.stdout], [])
+        except BrokenPipeError:
+            raise Stopped(signal.SIGPIPE) from None

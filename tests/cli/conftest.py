@@ -61,8 +61,7 @@ class Command:
             termios.tcsetwinsize(terminal, (24, 80))
             os.write(screen, answer)
             result = await self(*args, stdin=terminal, stdout=terminal, stderr=terminal, input=None, **options)
-            os.set_blocking(screen, False)
-            return Result(result.status, os.read(screen, 65536).decode(), "")
+            return Result(result.status, shown_on(screen).decode(), "")
         finally:
             os.close(screen)
             os.close(terminal)
@@ -81,6 +80,13 @@ class Command:
         """Signal the whole process group, as a terminal does."""
         os.killpg(process.pid, cause)
         return await self.finish(process)
+
+
+def shown_on(screen):
+    """Return all that a terminal has shown. One read may bring only a part of it."""
+    os.set_blocking(screen, False)
+    with open(screen, "rb", buffering=0, closefd=False) as source:
+        return source.readall() or b""
 
 
 def patched(code):

@@ -1,4 +1,5 @@
 import asyncio
+import io
 import json
 import os
 import pty
@@ -7,9 +8,9 @@ import signal
 import pytest
 from grpc import StatusCode
 
-from gcp_pubsub import InvalidEventError, connect
-from gcp_pubsub.cli import lines
-from tests.cli.conftest import PROJECT
+from gcp_pubsub import Event, InvalidEventError, connect
+from gcp_pubsub.cli import lines, messages, terminal
+from tests.cli.conftest import PROJECT, shown_on
 from tests.support.waiting import until
 
 CLEAN = '{"type": "a", "run_id": "1", "data": "é\u2028"}\n{"type": "b", "run_id": "2", "data": [1]}\n'
@@ -103,8 +104,7 @@ async def test_progress_is_drawn_on_a_terminal_only(cli):
     try:
         arguments = "publish", "t", "--file", "events", "--url", "memory://"
         drawn, plain = await asyncio.gather(cli(*arguments, stderr=terminal, env={"TERM": "xterm"}), cli(*arguments))
-        os.set_blocking(screen, False)
-        assert b"Published 10" in os.read(screen, 65536)
+        assert b"Published 10" in shown_on(screen)
     finally:
         os.close(screen)
         os.close(terminal)
@@ -136,3 +136,31 @@ async def test_a_foreign_format_sends_exactly_the_data_and_the_attributes(cli, s
 def test_an_events_own_key_named_attributes_stays_in_its_body():
     event = lines.parse_line('{"type": "a", "run_id": "1", "attributes": {"size": "XL"}}')
     assert (event.extra, event.attributes) == ({"attributes": {"size": "XL"}}, {})
+
+
+@pytest.mark.parametrize("own", [{"size": 44}, ["XL"], None])
+def test_a_saved_event_keeps_a_key_named_attributes_that_cannot_be_a_messages(own):
+    """`Event.to_json` writes such lines, and so did `tail --json` before messages had attributes."""
+    event = lines.parse_line(Event.create({"type": "a", "run_id": "1", "attributes": own}).to_json().decode())
+    assert (event.extra, event.attributes) == ({"attributes": own}, {})
+
+
+def test_saved_bytes_are_not_published_as_an_event_without_data():
+    saved = terminal.as_json(messages.record(Event("a", b"\xff", "1")))
+    with pytest.raises(InvalidEventError, match="--format"):
+        lines.parse_line(saved)
+
+
+async def test_a_pause_in_a_non_blocking_pipe_is_not_its_end():
+    class Pausing(io.FileIO):
+        def read(self, size):
+            if (chunk := super().read(size)) is None:  # the writer goes on only once the pipe has been found empty
+                with writer:
+                    writer.write(b"2\n")
+            return chunk
+
+    reading, writing = os.pipe()
+    os.set_blocking(reading, False)  # as a parent process may leave it
+    with Pausing(reading) as source, io.FileIO(writing, "w") as writer:
+        writer.write(b"1\n")
+        assert [line async for batch in lines.read_lines(source) for line in batch if line] == ["1", "2"]

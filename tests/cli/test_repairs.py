@@ -1,6 +1,9 @@
 """`seek`, `discard`, `history` and `timers`, and the question before anything is destroyed."""
 
 import asyncio
+import json
+import os
+import select
 
 import pytest
 
@@ -132,3 +135,16 @@ async def test_clear_takes_our_timers_and_names_theirs(cli, service, double_url)
     results = await asyncio.gather(*(cli("clear", topic, "--json", url=double_url) for topic in ("ours", "theirs")))
     assert [result.records[0]["kept"] for result in results] == [[], [theirs]]
     assert list(service.subscriptions()) == [theirs]
+
+
+async def test_a_full_non_blocking_pipe_is_waited_for(cli, own_redis_url):
+    async with connect(own_redis_url) as bus:
+        await bus.publish("orders", step("x" * 1_000_000))
+    reading, writing = os.pipe()
+    os.set_blocking(writing, False)  # as a parent process may leave it
+    with os.fdopen(reading, "rb") as pipe:
+        with os.fdopen(writing, "wb"):
+            process = await cli.start("history", "orders", "--json", url=own_redis_url, stdout=writing)
+            await until(lambda: not select.select([], [writing], [], 0)[1])
+        assert len(json.loads(await asyncio.to_thread(pipe.read))["data"]) == 1_000_000
+    assert (await cli.finish(process)).status == 0
