@@ -119,7 +119,7 @@ def tail(
 ) -> None:
     """Print a topic's messages as they happen.
 
-    It runs until Ctrl-C, takes no group's work, and leaves nothing behind.
+    It runs until Ctrl-C, takes no group's work, and removes its subscription as it ends.
     """
     from .tail import Selection, tail
 

@@ -53,7 +53,9 @@ def _grouped(pairs: Iterable[str] | None) -> dict[str, set[str]]:
     grouped: dict[str, set[str]] = {}
     for pair in pairs or ():
         name, equals, value = pair.partition("=")
-        if not (name and equals):
-            raise ConfigurationError(f"--attribute takes NAME=VALUE, such as region=eu, not {pair[:40]!r}.")
+        if not (name and equals) or name != name.strip():
+            raise ConfigurationError(
+                f"--attribute takes NAME=VALUE with no space around the name, such as region=eu, not {pair[:40]!r}."
+            )
         grouped.setdefault(name, set()).add(value)
     return grouped

@@ -37,12 +37,13 @@ async def redrive(bus: Bus, topic: str, group: str, ids: list[str] | None, *, js
         terminal.records([{"topic": topic, "group": group, "redriven": count}])
     else:
         terminal.tell(f"Sent {terminal.counted(count, 'dead letter')} back to group {group!r} of topic {topic!r}.")
-    _check_found(count, ids or [])
+    _check_found(count, ids or [], " One that its group could not read can only be discarded.")
 
 
 def consequence(topic: str, group: str, ids: list[str]) -> str:
-    letters = terminal.counted(len(set(ids)), "dead letter")
-    return f"This deletes {letters} of group {group!r} of topic {topic!r} for good: {', '.join(dict.fromkeys(ids))}"
+    """It gives no count, since an event shares its id with those forwarded from it."""
+    listed = " or ".join(dict.fromkeys(ids))
+    return f"This deletes for good every dead letter of group {group!r} of topic {topic!r} with the id {listed}"
 
 
 async def discard(bus: Bus, topic: str, group: str, ids: list[str], *, json: bool) -> None:
@@ -57,9 +58,9 @@ async def discard(bus: Bus, topic: str, group: str, ids: list[str], *, json: boo
     _check_found(count, ids)
 
 
-def _check_found(count: int, ids: list[str]) -> None:
+def _check_found(count: int, ids: list[str], hint: str = "") -> None:
     if count < (asked := len(set(ids))):
-        raise PubSubError(f"Found {count} of the {asked} given. `gcp-pubsub dead-letters` lists the ids.")
+        raise PubSubError(f"Found {count} of the {asked} given. `gcp-pubsub dead-letters` lists the ids.{hint}")
 
 
 async def _warn_if_unknown(bus: Bus, topic: str, group: str) -> None:

@@ -46,10 +46,8 @@ def duration(flag: str, typed: str, *, bare: float) -> float:
 def position(flag: str, typed: str, now: datetime) -> Position:
     """Return `earliest`, `latest`, or the past moment that an ISO time or a duration such as `2h` names."""
     text = _tidy(flag, typed)
-    if text.lower() in ("earliest", "latest"):
+    if text.lower() in ("earliest", "latest", "now"):
         return "earliest" if text.lower() == "earliest" else "latest"
-    if text.lower() == "now":
-        return now
     if re.fullmatch(_NUMBER, text):
         raise _ambiguous(flag, text, "it has no unit. Write a duration such as 2h, or an ISO time")
     seconds = _seconds(flag, re.sub(r"^-| ago$", "", text, flags=re.IGNORECASE))

@@ -65,6 +65,7 @@ async def test_help_and_version_load_no_backend(cli):
         ("publish x --file absent.jsonl --url memory://", "absent.jsonl: No such file"),
         ("publish x --format xml --url memory://", "--format takes event, json"),
         ("publish x --format json --attribute region --url memory://", "NAME=VALUE"),
+        ("publish x --format json --attribute region\N{NO-BREAK SPACE}=eu --url memory://", "no space around"),
         ("seek x --group g --to 2026-03-01T12:00 --url memory://", "no time zone"),
         ("seek x --group g --to latest --url memory://", "gcp:// or redis://"),
         ("timers x --url memory://", "gcp:// or redis://"),
@@ -73,7 +74,7 @@ async def test_help_and_version_load_no_backend(cli):
     ],
 )
 async def test_misuse_exits_with_2_and_names_the_cause(cli, line, cause):
-    assert cause in (await cli(*line.split())).failure(2)
+    assert cause in (await cli(*line.split(" "))).failure(2)
 
 
 async def test_a_password_is_never_shown(cli):

@@ -52,7 +52,7 @@ def test_the_ends_have_names():
     assert [times.position("--to", typed, NOW) for typed in ("Earliest", " LATEST", "now")] == [
         "earliest",
         "latest",
-        NOW,
+        "latest",  # a moment would be past by the time of the seek, and Google refuses that without a retention
     ]
 
 
