@@ -13,6 +13,7 @@ from gcp_pubsub import (
     AccessError,
     ConfigurationError,
     EventEmitterPubSub,
+    PubSubError,
     RedisServerCache,
     RedisStreamsPubSub,
     Reject,
@@ -165,6 +166,14 @@ async def test_a_wrong_password_fails_at_once(make_bus, guarded, login, query):
         assert "hunter2" not in shown(raised)
 
 
+async def test_a_server_that_quotes_the_password_is_not_quoted(make_bus):
+    with RedisServer("--rename-command", "AUTH", "") as server:
+        for query in ("", "?cluster=true"):
+            with pytest.raises(PubSubError, match="unknown command") as raised:
+                await publish(make_bus(f"redis://:hunter2@127.0.0.1:{server.port}{query}"), "t", [0])
+            assert "hunter2" not in shown(raised)
+
+
 async def test_the_documented_acl_is_enough(make_bus, guarded, topic, errors):
     url = f"redis://app:p%40ss%2Fword@{guarded}"
     await use_every_script(make_bus(url, poll_interval=600), topic)
@@ -190,7 +199,9 @@ async def test_without_channels_the_bus_polls_and_says_so(make_bus, guarded, top
         "redis://:hunter2@127.0.0.1:port",
         "redis://:hunter2@127.0.0.1/zero",
         "redis://:hunter2@127.0.0.1?colour=red",
+        "redis://:1?hunter2=x@127.0.0.1",
         "redis+unix://",
+        "redis+unix://:x/hunter2@/nowhere/redis.sock",
         "redis+unix://:hunter2@run/redis.sock",
         None,
         redis_py.Redis,

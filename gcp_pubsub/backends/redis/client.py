@@ -33,6 +33,8 @@ _RAW: dict[str, Any] = {NEVER_DECODE: True}
 _DENIED = (exceptions.AuthenticationError, exceptions.AuthorizationError, exceptions.NoPermissionError)
 _DENIALS = ("ACL failure", "can't access", "unauthenticated")
 """In refusals that redis-py has no class for. Redis 7.0 gives the last for a long command without a password."""
+_QUOTING = ", with args"
+"""After this Redis quotes a command that it does not know, which may be the one that gives the password."""
 _SILENT = (exceptions.ConnectionError, exceptions.TimeoutError, exceptions.RedisClusterException, OSError)
 _PASSING = (*_SILENT, exceptions.ClusterError, exceptions.TryAgainError, exceptions.ReadOnlyError)
 _DEMOTED = (exceptions.ReadOnlyError, exceptions.MasterDownError)
@@ -84,7 +86,7 @@ class Client:
             except FAILURES as error:
                 if isinstance(error, _DEMOTED) and not self.cluster:
                     await self._hang_up()
-                raise self.translate(error) from error
+                raise self.translate(error) from (None if _QUOTING in str(error) else error)
         self._answered = True
         return reply
 
@@ -120,8 +122,7 @@ class Client:
     def translate(self, error: Exception) -> PubSubError:
         """Return our error for one of `FAILURES`."""
         cause = error.__cause__ if isinstance(error.__cause__, _DENIED) else error  # a cluster wraps its first error
-        # Redis quotes the arguments of a command that it does not know.
-        detail = str(cause).partition(", with args")[0].rstrip(".") or f"no answer in {PATIENCE:g} s"
+        detail = str(cause).partition(_QUOTING)[0].rstrip(".") or f"no answer in {PATIENCE:g} s"
         if isinstance(cause, _DENIED) or any(words in detail for words in _DENIALS):
             return AccessError(f"{self.name} refused access ({detail}). Check the user, password and ACL.")
         if isinstance(error, exceptions.MovedError | exceptions.AskError | exceptions.ClusterCrossSlotError):
@@ -159,7 +160,7 @@ def _from_url(url: str) -> Redis | RedisCluster:
         # A password with a bare `/`, `?` or `#` ends the host early, and so would be shown as one.
         stray = "@" in parts.fragment or any("@" in name for name, _ in parse_qsl(parts.query, keep_blank_values=True))
         if local := parts.scheme == "redis+unix":
-            sound = parts.path and not parts.hostname and not parts.fragment
+            sound = parts.path and not parts.netloc.rpartition("@")[2] and not parts.fragment
         else:
             sound = parts.scheme in ("redis", "rediss") and parts.port != 0 and int(parts.path.strip("/") or 0) >= 0
         if stray or not sound:
@@ -181,6 +182,8 @@ def _from_url(url: str) -> Redis | RedisCluster:
         redis: Redis = Redis.from_url(plain, **settings)
         redis.connection_pool.make_connection()  # type: ignore[no-untyped-call]  # checks the options, without I/O
     except (TypeError, ValueError, *FAILURES):
+        if "@" in "".join(query.values()):  # the names may then be part of a password
+            raise ConfigurationError(f"The Redis URL is malformed, or has an unknown option. {_URL_FORM}") from None
         options = ", ".join(query) or "a database on a cluster"
         raise ConfigurationError(f"redis-py does not accept the URL's options. Check {options}.") from None
     return redis
