@@ -1,26 +1,30 @@
-"""A primary is demoted, and its address leads to the new one."""
+"""A primary is demoted or falls silent, and its address leads to the new one."""
 
 import asyncio
 from contextlib import asynccontextmanager, suppress
+from urllib.parse import urlsplit
 
 import pytest
 from redis.asyncio import Redis
 
-from gcp_pubsub import EventEmitterPubSub, RedisServerCache, with_caching
+from gcp_pubsub import EventEmitterPubSub, RedisServerCache, UnavailableError, with_caching
+from gcp_pubsub.backends.redis import news
 from tests.redis_streams.steps import calls, listen, publish
 from tests.support.servers import RedisServer
 from tests.support.waiting import until
 
 
 @asynccontextmanager
-async def address(ports):
-    """Yield a URL whose new connections go to `ports[0]`, as with a DNS name."""
-    relays = set()
+async def address(ports, live=None):
+    """Yield a URL whose new connections go to `ports[0]`, as with a DNS name. Clearing `live` mutes the open ones."""
+    relays, live = set(), set() if live is None else live
 
     async def pipe(reader, writer):
+        live.add(writer)
         with suppress(OSError):
             while chunk := await reader.read(65536):
-                writer.write(chunk)
+                if writer in live:
+                    writer.write(chunk)
         writer.close()
 
     async def relay(reader, writer):
@@ -68,3 +72,34 @@ async def test_a_bus_dials_again_when_its_redis_has_become_a_replica(make_bus, k
                 await calls(6, *listeners)
                 assert [listener.data for listener in listeners] == [[0, 1, 2]] * 2
                 await until(lambda: bus.health().ok)
+
+
+async def test_a_bus_dials_again_when_its_channels_have_fallen_silent(make_bus, redis, redis_url, topic, monkeypatch):
+    async def listening():
+        return {client["id"] for client in await redis.client_list("pubsub") if client["name"] == topic}
+
+    async def listening_anew():
+        return await listening() - first
+
+    monkeypatch.setattr(news, "PATIENCE", 0.2)
+    live = set()
+    async with address([urlsplit(redis_url).port], live) as url, make_bus(f"{url}?client_name={topic}") as bus:
+        await listen(bus, topic)
+        first = await until(listening)
+        live.clear()
+        await until(listening_anew)
+
+
+async def test_one_call_without_an_answer_renews_the_idle_connections_too(make_bus, redis_url, topic, monkeypatch):
+    async def ask_on_four_connections():
+        return await asyncio.gather(*(bus.get_lease_owner(topic) for _ in range(4)))
+
+    live = set()
+    async with address([urlsplit(redis_url).port], live) as url, make_bus(url) as bus:
+        await ask_on_four_connections()
+        live.clear()
+        with monkeypatch.context() as patch:
+            patch.setattr("gcp_pubsub.backends.redis.client.PATIENCE", 0.05)
+            with pytest.raises(UnavailableError, match="no answer"):
+                await bus.get_lease_owner(topic)
+        assert await ask_on_four_connections() == [None] * 4

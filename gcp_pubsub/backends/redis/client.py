@@ -84,7 +84,7 @@ class Client:
                     except exceptions.NoScriptError:
                         reply = await self.redis.execute_command("EVAL", script.source, *arguments, **_RAW)
             except FAILURES as error:
-                if isinstance(error, _DEMOTED) and not self.cluster:
+                if isinstance(error, (*_DEMOTED, TimeoutError)) and not self.cluster:
                     await self._hang_up()
                 raise self.translate(error) from (None if _QUOTING in str(error) else error)
         self._answered = True
@@ -113,7 +113,7 @@ class Client:
             await self.redis.aclose()
 
     async def _hang_up(self) -> None:
-        """Drop the connections to a replica. After a failover, dialling its address again leads to the new primary."""
+        """Drop the connections to a replica or a silent host. After a failover, dialling again finds the primary."""
         for spare in list(self._spares):
             await spare.disconnect(nowait=True)
         with suppress(*FAILURES):

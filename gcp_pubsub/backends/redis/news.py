@@ -138,12 +138,16 @@ class News:
             for command, channels in (("SUBSCRIBE", joining), ("UNSUBSCRIBE", leaving)):
                 if channels:
                     await connection.send_command(command, *channels, check_health=False)
-            await self._changed.until(lambda: self._changes)
+            if not await self._changed.until(lambda: self._changes, PATIENCE) and connection.is_connected:
+                # Any answer shows that the connection lives. Unlike PING, this needs no further permission.
+                await connection.send_command("UNSUBSCRIBE", "", check_health=False)
 
     async def _hear(self, connection: Any) -> None:
         while True:
-            message = await connection.read_response(disable_decoding=True, timeout=3600, push_request=True)
+            message = await connection.read_response(disable_decoding=True, timeout=2 * PATIENCE, push_request=True)
+            if message is None:
+                raise TimeoutError
             # A confirmation rings too, for what was published before it.
-            if message and message[0] in (b"message", b"subscribe"):
+            if message[0] in (b"message", b"subscribe"):
                 for listener in self._streams.get(message[1], ()):
                     listener.ring()
