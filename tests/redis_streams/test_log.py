@@ -1,5 +1,6 @@
 """The stream as a log: repeats, holes and seeking."""
 
+import asyncio
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -179,3 +180,35 @@ async def test_a_seek_that_can_bring_nothing_back_raises(make_bus, topic, redis,
     await redis.xtrim(stream, 0, approximate=False)
     with pytest.raises(ConfigurationError, match="max_length"):
         await bus.seek(topic, "g", to)
+
+
+@pytest.mark.parametrize("sought_by", ["its own bus", "another"])
+async def test_a_call_from_before_a_seek_settles_nothing_that_the_seek_brought_back(make_bus, topic, sought_by):
+    async def work(event):
+        if len(worker.events) > 1:
+            await (first_may_end if len(worker.events) == 2 else asyncio.Event()).wait()
+
+    bus, first_may_end = make_bus(), asyncio.Event()
+    worker = await listen(bus, topic, Listener(work), group="g")
+    await publish(bus, topic, range(3))
+    await calls(2, worker)
+    await (make_bus() if sought_by == "another" else bus).seek(topic, "g", "earliest")
+    await until(lambda: bus.health().subscriptions[0].received == 6)
+    first_may_end.set()
+    await until(lambda: len(worker.events) == 3 and bus.health().subscriptions[0].held == 3)
+    await bus.aclose()
+    heir = await listen(make_bus(), topic, group="g")
+    await until(lambda: 2 in heir.data)
+    assert heir.data == [0, 1, 2]
+
+
+async def test_a_group_that_has_read_up_to_a_hole_at_the_end_has_no_backlog(make_bus, topic, redis, stream):
+    async def expiring():
+        return await redis.ttl(stream) > 0
+
+    bus = make_bus()
+    await publish(bus, topic, range(2), run=by_parity)
+    await bus.trim_topic(topic, "odd")
+    await calls(1, await listen(bus, topic, group="g"))
+    await bus.aclose(20)
+    await until(expiring)

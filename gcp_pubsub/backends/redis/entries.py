@@ -43,8 +43,8 @@ def fields_of(message: Message) -> list[str]:
     return fields
 
 
-def unpack(page: Sequence[bytes], format: str, *, receipts: bool = False) -> list[Message]:
-    """Read what `packed_page` in topic.lua wrote. An entry's id is its message's serial, and in a group its receipt."""
+def unpack(page: Sequence[bytes], format: str, stamp: str | None = None) -> list[Message]:
+    """Read what `packed_page` in topic.lua wrote. An entry's id is its serial, and with a `stamp` its receipt."""
     heads, parts = iter(msgspec.msgpack.decode(page[0])), b"".join(page[1:])
     messages = []
     end = 0
@@ -61,7 +61,7 @@ def unpack(page: Sequence[bytes], format: str, *, receipts: bool = False) -> lis
                 attempt = 0  # Mastra nacks by appending a copy, whose body has the count
             if format == "event" and b'"index"' in body:
                 body = _unnumbered(body)
-        receipt = entry_id if receipts else None
+        receipt = None if stamp is None else entry_id + stamp
         message = Message(body, entry_id, NO_ATTRIBUTES, key, time_of(entry_id), receipt, attempt, index, entry_id)
         if note_size:
             start, end = end, end + note_size

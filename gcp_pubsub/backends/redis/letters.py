@@ -23,7 +23,7 @@ async def park(keys: Keyspace, topic: str, group: str, letter: Letter, server: b
         fields += "letter", letter.id, "readable", int(letter.readable)
     elif letter.id == message.id:
         fields += "id", message.id  # the body has none, and a redrive is another entry
-    await _run(keys, topic, group, "park", message.receipt, server, *fields)
+    await _run(keys, topic, group, "park", str(message.serial), server, *fields)
 
 
 async def read(keys: Keyspace, topic: str, group: str, limit: int) -> list[Letter]:

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -41,6 +41,8 @@ class WorkerFeed(StreamFeed):
         self._turn = 0
         """The number of the next fetch. It moves on only with a reply, which lets Redis repeat a lost one."""
         self._last_seek = b""
+        self._stamp = ""
+        """Follows an entry's id in its receipt, so that a receipt from before a seek settles nothing after it."""
         self._polite_until = math.inf
         self._unacked: dict[str, None] = {}
         """Acks that have failed go with the next, as an entry's id is good for ever."""
@@ -72,13 +74,13 @@ class WorkerFeed(StreamFeed):
             if self._stopped or self._trials.suspects or self._fetch_at > self._clock():
                 break
             messages, _ = await asyncio.gather(super().receive(step, max_bytes), self._put_behind_a_fetch(messages))
-        return messages
+        return self._current(messages)
 
     async def _put_behind_a_fetch(self, messages: Sequence[Message]) -> None:
         self.inbox.trouble(None)
         for _ in range(SENDING):
             await asyncio.sleep(0)
-        self.inbox.put(messages)
+        self.inbox.put(self._current(messages))
 
     async def _fetch(self, room: Window, tend: bool) -> tuple[list[Message], float]:
         free_bytes = self.inbox.vacancy.bytes
@@ -86,14 +88,14 @@ class WorkerFeed(StreamFeed):
         limits = room.messages, min(room.bytes, free_bytes // 4)  # no one page may fill the window with a stuck run
         flags = int(tend), int(self._clock() < self._polite_until)
         cursor = self._server, self._epoch, self._after
-        reply = await self._run(scripts.FETCH, self._turn, *limits, *flags, *cursor, " ".join(self._stuck))
+        reply = await self._run(scripts.FETCH, self._turn, *limits, *flags, *cursor, " ".join(self._ids(self._stuck)))
         self._turn += 1
         if reply is None:
             return [], 0
         server, epoch, forgotten, page, more, held_back, self._after, pause, trial = reply
         self._note_server(server, epoch, forgotten)
         now = self._clock()
-        messages = entries.unpack(page, self._spec.format, receipts=True)
+        messages = entries.unpack(page, self._spec.format, self._stamp)
         if trial:
             messages[-1] = self._trials.begin(messages[-1], now, *trial)
         if self._spec.ordered:
@@ -127,17 +129,18 @@ class WorkerFeed(StreamFeed):
 
     async def ack(self, receipts: Sequence[str]) -> None:
         self._unacked.update(dict.fromkeys(receipts))
-        await self._settle("ack", list(self._unacked), self._holdings.remove(receipts))
+        await self._settle("ack", self._ids(self._unacked), self._ids(self._holdings.remove(receipts)))
         self._unacked.clear()
         if self._stuck or self._trials.suspects:
             self._trials.settled(receipts)
             self._listener.ring()
 
     async def release(self, messages: Sequence[Message]) -> None:
-        gone = await self._settle("release", [(m.receipt, max(m.attempt, 1), milliseconds(m.delay)) for m in messages])
+        messages = self._current(messages)
+        gone = await self._settle("release", [(m.serial, max(m.attempt, 1), milliseconds(m.delay)) for m in messages])
         if gone and not self._stopped:
             # Redis no longer has these, so the copy in hand is the one to try again.
-            self.inbox.put([message for message in messages if message.receipt in gone])
+            self.inbox.put([message for message in messages if message.serial in gone])
         self._trials.settled(message.receipt for message in messages)
         self._listener.ring()
 
@@ -146,10 +149,19 @@ class WorkerFeed(StreamFeed):
         await self.release(messages)
 
     async def extend(self, receipts: Sequence[str]) -> None:
-        await self._settle("extend", receipts)
+        await self._settle("extend", self._ids(receipts))
 
     async def park(self, letter: Letter) -> None:
         await letters.park(self._keys, self._spec.topic, self._group, letter, self._server)
+
+    def _ids(self, receipts: Iterable[str]) -> list[str]:
+        """Return the entries of the receipts that no seek has outdated."""
+        if not (stamp := self._stamp):
+            return list(receipts)
+        return [receipt.removesuffix(stamp) for receipt in receipts if receipt.endswith(stamp)]
+
+    def _current(self, messages: Sequence[Message]) -> Sequence[Message]:
+        return [message for message in messages if message.receipt.endswith(self._stamp)] if self._stamp else messages
 
     async def _settle(self, action: str, items: Sequence[object] = (), new_tails: Sequence[str] = ()) -> set[str]:
         """Return the ids of the released entries that are not stored."""
@@ -174,7 +186,7 @@ class WorkerFeed(StreamFeed):
         return reply if known_seek == self._last_seek else None
 
     def _follow_seek(self, last_seek: bytes) -> None:
-        self._last_seek = last_seek
+        self._last_seek, self._stamp = last_seek, f"@{last_seek.decode()}"
         self._holdings.clear()
         self._unacked.clear()
         self._trials.suspects.clear()

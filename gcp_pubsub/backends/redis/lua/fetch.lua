@@ -162,7 +162,8 @@ local function keep_to_share()
 end
 
 local function read_new()
-  count_trimmed(state)
+  local info = describe()
+  count_trimmed(state, info)
   while room() do
     local wanted = math.min(CHUNK, count - #given)
     local read = redis.call('XREADGROUP', 'GROUP', group, me, 'COUNT', wanted, 'STREAMS', stream, '>')
@@ -171,7 +172,11 @@ local function read_new()
       route(entry, 1)
       after = entry[1]
     end
-    if #entries < wanted then return end
+    if #entries < wanted then
+      -- The stream may end in holes, which would pass for a backlog.
+      if before(after, info.last) then redis.call('XGROUP', 'SETID', stream, group, '$', 'ENTRIESREAD', info.added) end
+      return
+    end
   end
 end
 

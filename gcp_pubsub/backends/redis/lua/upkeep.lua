@@ -16,8 +16,8 @@ local function reclaim_strays(time)
   end
 end
 
-local function count_trimmed(state)
-  local info, read, after = describe(), state['entries-read'], state['last-delivered-id']
+local function count_trimmed(state, info)
+  local read, after = state['entries-read'], state['last-delivered-id']
   if (not info.first or before(after, info.first)) and read ~= info.removed then
     if read and after ~= info.last then lost = lost + math.max(0, info.removed - read) end
     redis.call('XGROUP', 'SETID', stream, group, after, 'ENTRIESREAD', info.removed)
