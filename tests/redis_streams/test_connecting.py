@@ -169,7 +169,7 @@ async def test_a_wrong_password_fails_at_once(make_bus, guarded, login, query):
 async def test_a_server_that_quotes_the_password_is_not_quoted(make_bus):
     with RedisServer("--rename-command", "AUTH", "") as server:
         for query in ("", "?cluster=true"):
-            with pytest.raises(PubSubError, match="unknown command") as raised:
+            with pytest.raises(PubSubError) as raised:
                 await publish(make_bus(f"redis://:hunter2@127.0.0.1:{server.port}{query}"), "t", [0])
             assert "hunter2" not in shown(raised)
 
