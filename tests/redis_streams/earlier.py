@@ -1,4 +1,4 @@
-"""`python earlier.py URL TOPIC` is a worker for any version of the library. It runs until stdin closes.
+"""`python earlier.py URL TOPIC LEASE` is a worker for any version of the library. It runs until stdin closes.
 
 It pushes each event that it handles to the list `TOPIC:done`, and at the end prints what it can read.
 """
@@ -12,14 +12,14 @@ from redis.asyncio import Redis
 import gcp_pubsub
 
 
-async def main(url, topic):
+async def main(url, topic, lease):
     async def work(event):
         await redis.rpush(f"{topic}:done", f"{event.run_id} {event.data} earlier")
 
     cache = gcp_pubsub.RedisServerCache(url)
     async with (
         Redis.from_url(url) as redis,
-        gcp_pubsub.RedisStreamsPubSub(url, lease=1.5, max_length=None) as bus,
+        gcp_pubsub.RedisStreamsPubSub(url, lease=float(lease), max_length=None) as bus,
         gcp_pubsub.with_caching(gcp_pubsub.EventEmitterPubSub(), cache) as cached,
     ):
         await bus.subscribe(topic, work, group="g")

@@ -191,3 +191,41 @@ async def test_a_worker_with_another_filter_is_refused_until_the_others_have_lef
     await second.aclose(20)
     await publish(make_bus(), topic, [0])
     await calls(1, await listen(make_bus(), topic, group="g"))
+
+
+@pytest.mark.parametrize("wipe", ["seek", "clear"])
+async def test_a_group_s_filter_outlasts_a_seek_and_a_clear(make_bus, topic, wipe):
+    bus, other = make_bus(), make_bus()
+    listener = await listen(bus, topic, group="g", filter={"region": "eu"})
+    await (other.seek(topic, "g", "latest") if wipe == "seek" else other.clear_topic(topic))
+    await other.publish(topic, {"type": "step", "run_id": "run"}, attributes={"region": "eu"})
+    await calls(1, listener)
+    with pytest.raises(ConfigurationError, match="one filter"):
+        await listen(other, topic, group="g", filter={"region": "us"})
+    await listen(other, topic, group="g", filter={"region": "eu"})
+
+
+async def test_a_worker_with_a_short_lease_takes_nothing_from_one_with_a_long_lease(make_bus, topic, redis, stream):
+    async def long_untouched():
+        return await redis.xpending_range(stream, "g", "-", "+", 1, idle=600)
+
+    slow = await listen(make_bus(lease=600), topic, stuck(), group="g")
+    await publish(make_bus(), topic, [0])
+    await calls(1, slow)
+    await until(long_untouched)
+    rival = await listen(make_bus(lease=0.3), topic, group="g")
+    await publish(make_bus(), topic, "ab", run=str)
+    await until(lambda: rival.events)
+    assert 0 not in rival.data
+
+
+async def test_a_group_that_began_at_latest_misses_nothing_of_a_topic_cleared_in_a_pause(make_bus, topic):
+    bus, other = make_bus(), make_bus()
+    listener = await listen(bus, topic, group="g", start_from="latest")
+    await bus.pause()
+    await other.clear_topic(topic)
+    await publish(other, topic, [0])
+    await bus.resume()
+    await publish(other, topic, [1])
+    await until(lambda: 1 in listener.data)
+    assert listener.data == [0, 1]

@@ -60,6 +60,19 @@ async def test_lost_data_is_reported_and_subscribers_go_on(server, make_bus, err
     assert ["came back without" in report for report in gaps(errors)] == [True, True]
 
 
+async def test_data_lost_during_a_pause_is_reported(server, make_bus, errors):
+    bus = make_bus(server.url)
+    worker = await listen(bus, "t", group="g")
+    await publish(bus, "t", [0])
+    await calls(1, worker)
+    await bus.pause()
+    server.restart()
+    await bus.resume()
+    await publish(bus, "t", [1])
+    await calls(2, worker)
+    assert ["came back without" in report for report in gaps(errors)] == [True]
+
+
 @pytest.mark.parametrize("max_messages", [1, 1000], ids=["window full", "window open"])
 @pytest.mark.parametrize("saved", ["nothing", "the group", "the entry"])
 async def test_a_running_event_that_redis_forgot_is_still_parked(server, make_bus, saved, max_messages):

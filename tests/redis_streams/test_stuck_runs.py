@@ -118,6 +118,25 @@ async def test_a_run_stays_with_its_worker_when_its_newest_event_is_filtered_out
     assert (busy.data, idle.data) == ([0, 2], [])
 
 
+async def test_a_run_stays_with_its_worker_when_its_newest_event_is_parked(make_bus, topic, redis, stream):
+    async def step(body):
+        await holder.publish(topic, {"run_id": "r", "data": body}, format="bytes")
+
+    holder, told, options = make_bus(), asyncio.Event(), {"group": "g", "format": "json"}
+    busy = await listen(holder, topic, stuck(), on_dead_letter=lambda letter: told.wait(), **options)
+    await step(b"0")
+    await step(b"no JSON")
+    await until(lambda: holder.dead_letters(topic, "g"))
+    idle = await listen(make_bus(), topic, **options)
+    await present(redis, stream, 2)
+    await step(b"2")
+    await until(lambda: holder.health().subscriptions[0].received == 3 or idle.events)
+    busy.go.set()
+    told.set()
+    await calls(2, busy, idle)
+    assert (busy.data, idle.data) == ([0, 2], [])
+
+
 async def test_a_worker_that_waives_order_takes_no_event_from_a_run_that_another_keeps_in_order(
     make_bus, topic, redis, stream
 ):

@@ -6,9 +6,9 @@ import os
 
 import pytest
 
-from gcp_pubsub import EventEmitterPubSub, RedisServerCache, with_caching
+from gcp_pubsub import ConfigurationError, EventEmitterPubSub, RedisServerCache, with_caching
 from gcp_pubsub.testing.contract.listeners import Listener
-from tests.redis_streams.steps import flood, listen, publish, spawn
+from tests.redis_streams.steps import flood, listen, present, publish, spawn
 from tests.redis_streams.test_formats import reject
 from tests.support.waiting import until
 from tests.unix.conftest import version_1_source  # noqa: F401
@@ -18,9 +18,10 @@ from tests.unix.conftest import version_1_source  # noqa: F401
 async def start_earlier(version_1_source, redis_url, topic):  # noqa: F811
     processes = []
 
-    async def start():
+    async def start(lease=1.5):
         env = os.environ | {"PYTHONPATH": str(version_1_source)}
-        processes.append(process := await spawn("earlier.py", redis_url, topic, stdin=asyncio.subprocess.PIPE, env=env))
+        process = await spawn("earlier.py", redis_url, topic, lease, stdin=asyncio.subprocess.PIPE, env=env)
+        processes.append(process)
         assert await process.stdout.readline() == b"False\n"
         return process
 
@@ -56,6 +57,13 @@ async def test_an_earlier_worker_leaves_a_stuck_run_alone_and_then_takes_it_over
     assert "stuck" not in {run for run, _, _ in await done(101)}
     await bus.aclose(0.05)
     assert [int(data) for run, data, _ in await done(701) if run == "stuck"] == list(range(600))
+
+
+async def test_a_worker_with_a_filter_is_refused_beside_an_earlier_one(make_bus, start_earlier, topic, redis, stream):
+    await start_earlier(lease=60)
+    await present(redis, stream, 1)
+    with pytest.raises(ConfigurationError, match="Theirs is none"):
+        await listen(make_bus(), topic, group="g", filter={"region": "eu"})
 
 
 async def test_each_reads_what_the_other_stores(make_bus, start_earlier, topic, redis_url):

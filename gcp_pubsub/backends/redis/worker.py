@@ -35,7 +35,9 @@ class WorkerFeed(StreamFeed):
         self.terms = Terms(window=context.window, lease=context.lease, retries="held", ack_spacing=0.01)
         self._group = group
         self._state = group_state(group)
-        self._identity = (group, f"py-{secrets.token_hex(8)}", milliseconds(context.lease))
+        wanted = Filter.of(spec.filter)
+        self._filter = "none" if wanted is None else wanted.text
+        self._identity = (group, f"py-{secrets.token_hex(8)}", milliseconds(context.lease), self._filter)
         self._joined = False
         self._stopped = True
         self._turn = 0
@@ -52,17 +54,18 @@ class WorkerFeed(StreamFeed):
 
     async def open(self) -> None:
         groups.check_name(self._group)
-        wanted = Filter.of(self._spec.filter)
-        ours = "none" if wanted is None else wanted.text
         reply = None
         while reply is None:
-            reply = await self._run(scripts.JOIN, self._spec.start, ours)
-        self._server, self._epoch, theirs = reply
-        if theirs.decode() != ours:
+            # A group that has vanished during a pause is owed all that was published since.
+            reply = await self._run(scripts.JOIN, "earliest" if self._joined else self._spec.start)
+        server, epoch, theirs = reply
+        if theirs.decode() != (ours := self._filter):
             raise ConfigurationError(
                 f"The workers of {self._spec} share one filter. Theirs is {theirs.decode()}, and this one's is {ours}. "
                 "Stop them first (one that was killed counts until its lease ends), or use another group."
             )
+        if not self._joined:  # or else the next fetch tells what a restart has lost meanwhile
+            self._server, self._epoch = server, epoch
         self._joined, self._stopped = True, False
         self._holdings.clear()
 
@@ -152,6 +155,8 @@ class WorkerFeed(StreamFeed):
         await self._settle("extend", self._ids(receipts))
 
     async def park(self, letter: Letter) -> None:
+        if new_tails := self._holdings.remove([letter.message.receipt]):
+            await self._settle("prepare_to_park", [letter.message.serial], self._ids(new_tails))
         await letters.park(self._keys, self._spec.topic, self._group, letter, self._server)
 
     def _ids(self, receipts: Iterable[str]) -> list[str]:

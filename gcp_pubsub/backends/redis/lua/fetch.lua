@@ -1,8 +1,8 @@
 -- Gives a worker what waits for it, then what was returned, then new entries.
-local turn, count, max_bytes = tonumber(ARGV[7]), tonumber(ARGV[8]), tonumber(ARGV[9])
-local tend, polite = ARGV[10] == '1', ARGV[11] == '1'
-local known_server, known_epoch, seen = ARGV[12], ARGV[13], ARGV[14]
-local stuck = ARGV[15] -- of each run that this worker wants no more of, the last entry that it has
+local turn, count, max_bytes = tonumber(ARGV[8]), tonumber(ARGV[9]), tonumber(ARGV[10])
+local tend, polite = ARGV[11] == '1', ARGV[12] == '1'
+local known_server, known_epoch, seen = ARGV[13], ARGV[14], ARGV[15]
+local stuck = ARGV[16] -- of each run that this worker wants no more of, the last entry that it has
 local only_waiting = count == 0 -- the window is full, but for the event that was just nacked
 count, max_bytes = math.max(count, 1), math.max(max_bytes, 1)
 
@@ -34,7 +34,7 @@ beat()
 redis.call('HDEL', notes, me)
 for _, worker in ipairs(redis.call('ZRANGE', workers, '-inf', time, 'BYSCORE')) do bury(worker) end
 if tend then
-  reclaim_strays(time)
+  reclaim_strays()
   renew()
 end
 sweep(state)

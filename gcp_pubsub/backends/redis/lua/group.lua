@@ -12,7 +12,8 @@ local workers = KEYS[OWN_KEYS] -- when each worker's lease ends
 local runs = KEYS[OWN_KEYS + 1] -- the last entry of each run that went to a worker
 local turns = KEYS[OWN_KEYS + 2] -- each worker's last fetch: its number, its time, then the ids that it returned
 local notes = KEYS[OWN_KEYS + 3] -- what is known of a few entries, and the suspect that each worker has on trial
-local group, me, lease, wants_order, known_seek = ARGV[2], ARGV[3], tonumber(ARGV[4]), ARGV[5] == '1', ARGV[6]
+local group, me, lease, filter = ARGV[2], ARGV[3], tonumber(ARGV[4]), ARGV[5]
+local wants_order, known_seek = ARGV[6] == '1', ARGV[7]
 
 local RETURNED = 'py-returned'
 local ALL = 2 ^ 31
@@ -84,6 +85,7 @@ local function beat()
   redis.call('ZADD', workers, expiry, me)
   for _, siding in ipairs(my_sidings()) do redis.call('ZADD', workers, expiry, siding) end
   if wants_order then redis.call('HSET', turns, 'ordered', expiry) end
+  redis.call('HSETNX', turns, 'filter', filter) -- a seek, a clear or a restart may have taken it
 end
 
 -- Without a successor to clear up after a crash, the state expires.

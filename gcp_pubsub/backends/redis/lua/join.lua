@@ -1,7 +1,7 @@
 -- Enters a worker in its group, unless the live ones have another filter: each would ack what the others want.
-local start, filter = ARGV[7], ARGV[8]
-local theirs = redis.call('HGET', turns, 'filter')
-if not theirs or redis.call('ZCOUNT', workers, now(), '+inf') == 0 then theirs = filter end
+local start = ARGV[8]
+local theirs = redis.call('HGET', turns, 'filter') or 'none' -- workers of format version 1 state none
+if redis.call('ZCOUNT', workers, now(), '+inf') == 0 then theirs = filter end
 if theirs == filter then
   open_group(group, start)
   beat()

@@ -1,17 +1,25 @@
 -- Does one of a worker's actions to entries. Also returns the released ids that are not stored.
-local action, stopped, turn = ARGV[7], ARGV[8] == '1', tonumber(ARGV[9])
-local items, new_tails = unpack(cmsgpack.unpack(ARGV[10]))
+local action, stopped, turn = ARGV[8], ARGV[9] == '1', tonumber(ARGV[10])
+local items, new_tails = unpack(cmsgpack.unpack(ARGV[11]))
 local gone = {}
 local actions = {}
 
--- A run whose last entry is acked ahead of others must stay with this worker, so another of them becomes its tail.
-function actions.ack()
-  for i = 1, #items, 1000 do redis.call('XACK', stream, group, unpack(items, i, math.min(i + 999, #items))) end
+-- A run whose last entry is settled ahead of others must stay with this worker, so another of them becomes its tail.
+local function replace_tails(leaving)
   for _, id in ipairs(new_tails) do
     local run = run_at(id)
     local tail = run and redis.call('HGET', runs, run)
-    if tail and not holder(tail) then redis.call('HSET', runs, run, id) end
+    if tail and (tail == leaving or not holder(tail)) then redis.call('HSET', runs, run, id) end
   end
+end
+
+function actions.prepare_to_park()
+  replace_tails(items[1])
+end
+
+function actions.ack()
+  for i = 1, #items, 1000 do redis.call('XACK', stream, group, unpack(items, i, math.min(i + 999, #items))) end
+  replace_tails()
   if idle_ttl > 0 and redis.call('PTTL', stream) == -1 then renew() end
 end
 

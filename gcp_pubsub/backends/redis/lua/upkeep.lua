@@ -1,17 +1,15 @@
 -- What a fetch does for its group, beside taking entries. `state` is the group's, as XINFO has it.
 local MAX_WAITING = 10000 -- for one worker, before the others stop reading ahead for it
 
-local function reclaim_strays(time)
+local function reclaim_strays()
   for _, fields in ipairs(redis.call('XINFO', 'CONSUMERS', stream, group)) do
     local name = record(fields).name
     local worker = name:match('^(py%-%x+)$') or name:match('^(py%-%x+):next$')
-    local expiry = worker and redis.call('ZSCORE', workers, worker)
-    if worker and not expiry then
+    if worker and not redis.call('ZSCORE', workers, worker) then
       bury(worker)
-    elseif name == worker or not (worker or name == RETURNED) then
-      -- What was left alone for twice the lease: by another program, or by a worker up to its last sign of life.
-      local idle = 2 * lease + (worker and math.max(0, time + lease - expiry) or 0)
-      for _, item in ipairs(pending(name, MAX_WAITING, idle)) do move(item[1], RETURNED, item[4] + 1) end
+    elseif name == me or not (worker or name == RETURNED) then
+      -- What this worker or another program left alone for twice the lease. Other workers may have longer leases.
+      for _, item in ipairs(pending(name, MAX_WAITING, 2 * lease)) do move(item[1], RETURNED, item[4] + 1) end
     end
   end
 end
