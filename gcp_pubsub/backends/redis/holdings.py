@@ -14,7 +14,7 @@ LEAST_SHARE = 1 / 64
 
 
 class Holdings:
-    """Entries by receipt, in the order in which they first came. A released one keeps its place, since it comes back."""
+    """Entries by receipt, in the order of their first arrival. A released one keeps its place, since it comes back."""
 
     def __init__(self, window: Window) -> None:
         self._window = window
