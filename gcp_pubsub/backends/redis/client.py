@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import random
+import traceback
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeAlias
@@ -86,7 +87,8 @@ class Client:
             except FAILURES as error:
                 if isinstance(error, (*_DEMOTED, TimeoutError)) and not self.cluster:
                     await self._hang_up()
-                raise self.translate(error) from (None if _QUOTING in str(error) else error)
+                quotes = _QUOTING in "".join(traceback.format_exception(error, limit=0))  # or one of its causes does
+                raise self.translate(error) from (None if quotes else error)
         self._answered = True
         return reply
 
