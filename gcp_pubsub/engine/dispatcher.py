@@ -302,10 +302,12 @@ class Dispatcher:
         self._ledger.retried += 1
         if scope.runtime.telemetry is not None:
             scope.runtime.telemetry.retried(scope.spec.topic, scope.spec.group, held.event)
-        if self.releasing.via_broker(held):
-            held.set_timer(self._runtime, 0 if scope.feed.terms.retries == "broker" else delay, self.send_away)
-        else:
+        if not self.releasing.via_broker(held):
             held.set_timer(self._runtime, delay, self.call_again)
+        elif held.outdated:
+            held.set_timer(self._runtime, 0, self.give_back)
+        else:
+            held.set_timer(self._runtime, 0 if scope.feed.terms.retries == "broker" else delay, self.send_away)
         self.roster.moved_on(held.member, held)
 
     def _park(self, held: Held, reason: str, member: Member | None) -> None:

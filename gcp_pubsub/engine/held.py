@@ -99,6 +99,8 @@ class Held(Struct, eq=False, gc=False):
     """Whether its own failure, and not another's, is why it is with the broker."""
     miscounted: bool = False
     """Whether the broker has counted deliveries that were no attempt at it."""
+    outdated: bool = False
+    """Whether a seek came after it, so that nothing which arrives is this message again."""
     twins: "tuple[Held, ...]" = ()
     event_id: str = ""
     """Under which it is remembered, which outlasts its event."""

@@ -65,5 +65,5 @@ class Ledger:
     def set_apart(self, held: Held) -> None:
         """Give a record a key of its own, so that no later message is taken for it."""
         del self.held[held.key]
-        held.key = object()
+        held.key, held.outdated = object(), True
         self.held[held.key] = held

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from gcp_pubsub import ConfigurationError, GapError, InMemoryServerCache, with_caching
+from gcp_pubsub import ConfigurationError, GapError, InMemoryServerCache, Retry, with_caching
 from gcp_pubsub.testing.contract.listeners import Listener
 from gcp_pubsub.testing.contract.rig import GROUP, MOMENT
 from tests.support.backends import on, step
@@ -98,6 +98,26 @@ async def test_a_running_worker_follows_a_seek(rig):
         await bus.flush()
         await bus.seek(rig.topic, GROUP, to)
     await rig.expect(worker, [1, 2, 2, 1, 2], bus=bus)
+
+
+@on("redis", "google")
+@pytest.mark.parametrize(("to", "expected"), [("latest", [1, 2]), ("earliest", [1, 1, 2])])
+async def test_a_call_that_outlasts_a_seek_and_then_fails_does_not_hold_up_its_run(rig, to, expected):
+    bus, sought = rig.open(**{"retention": 3600} if rig.backend == "google" else {}), rig.latch()
+
+    async def step(event):
+        if not sought.is_set():
+            await sought.wait()
+            raise Retry(after=600)
+
+    worker = await rig.subscribe(Listener(step), bus=bus, group=GROUP)
+    await rig.publish(1, bus=bus)
+    await rig.calls(1, worker)
+    await bus.seek(rig.topic, GROUP, to)
+    await rig.publish(2, bus=bus)
+    sought.set()
+    await rig.until(lambda: 2 in worker.data, "the run to go on", worker)
+    assert worker.data[: len(expected)] == expected
 
 
 @on("redis", "google", "cached-google")
