@@ -89,7 +89,7 @@ class _Tray:
         self.shown: list[Message] = []
         """Without those that are meant for another group."""
         self.error: PubSubError | None = None
-        self._room = Window(limit, _MAX_BYTES)
+        self._room = Window(min(limit, _MAX_BYTES), _MAX_BYTES)  # no message is smaller than a byte
         self._ended = self._found_none = False
         self._changed = Signal()
 

@@ -29,7 +29,7 @@ async def test_it_shows_what_waits_and_the_group_still_gets_all_in_order(cli, ur
         ]
         assert "--limit" in first.err
         odd, mistyped = await asyncio.gather(
-            cli("peek", *GROUP, "--attribute", "odd=1", "--json", url=url),
+            cli("peek", *GROUP, "--attribute", "odd=1", "--limit", 10**20, "--json", url=url),
             cli("peek", "orders", "--group", "wrokers", url=url),
         )
         assert [record["data"] for record in odd.records] == [1, 3]
