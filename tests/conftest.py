@@ -1,6 +1,7 @@
 """Guards for every test, and the fixtures for real tools. `pubsub_emulator` and `gcp_bus` come from the plugin."""
 
 import asyncio
+import gc
 import json
 import os
 import signal
@@ -49,6 +50,12 @@ def pytest_configure(config):
     environment.setenv("NO_GCE_CHECK", "true")
     for name in ("GCE_METADATA_HOST", "GCE_METADATA_ROOT", "GCE_METADATA_IP"):
         environment.setenv(name, refusing_host)
+
+
+def pytest_collection_finish():
+    """Keep the modules and the tests themselves out of full collections, which would stall a test for too long."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

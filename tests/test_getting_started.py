@@ -11,7 +11,7 @@ import pytest
 
 from gcp_pubsub import connect
 from tests.support.servers import free_port
-from tests.support.waiting import until
+from tests.support.waiting import block_until, catches_sigterm, until
 from tests.test_docs import blocks_of
 
 
@@ -39,6 +39,7 @@ def running(*arguments):
 def test_the_worker_answers_and_ends_cleanly_on_sigterm(project):
     with running("worker.py") as worker:
         assert subprocess.check_output([sys.executable, "start.py"], text=True, timeout=60) == "42\n"
+        block_until(lambda: catches_sigterm(worker))
         worker.terminate()
         assert worker.wait(timeout=20) == 0
 

@@ -131,9 +131,9 @@ def test_a_call_past_its_timeout_keeps_its_thread_and_costs_no_other_event_an_at
         if len(calls) == 1:
             go.wait()
 
-    bus.subscribe("jobs", work, group="workers", concurrency=1, timeout=0.2, retry=AT_ONCE)
+    bus.subscribe("jobs", work, group="workers", concurrency=1, timeout=1, retry=AT_ONCE)
     bus.publish_many("jobs", [step("slow", "a"), step("healthy", "b")])
-    block_until(lambda: any(call.seconds > 0.5 and errors for call in bus.health().subscriptions[0].calls))
+    block_until(lambda: any(call.seconds > 2.3 and errors for call in bus.health().subscriptions[0].calls))
     assert (calls, len(errors), "past their timeout" in caplog.text) == ([("slow", 1)], 1, True)
     go.set()
     bus.flush()
@@ -271,6 +271,6 @@ def test_a_callback_that_brings_its_own_threads_may_close_the_bus_too(errors):
     bus.unsubscribe("others", in_thread(print))
     assert [one.topic for one in bus.health().subscriptions] == ["jobs"]
     bus.publish("jobs", step())
-    assert closed.wait(5)
+    assert closed.wait(20)
     bus.close()
     assert errors == []

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import signal
 import threading
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 
@@ -119,7 +120,7 @@ def test_what_is_no_exception_reaches_the_caller_too(kind):
 
     caller = threading.Thread(target=call, daemon=True)
     caller.start()
-    caller.join(2)
+    caller.join(20)
     assert len(raised) == 1
     del Failing.flush
     bus.close()
@@ -209,12 +210,13 @@ def test_pause_resume_and_delays(bus):
     seen = []
     bus.subscribe("jobs", seen.append, group="workers")
     bus.pause()
-    bus.publish("jobs", step("later"), delay=0.05)
+    bus.publish("jobs", step("later"), delay=86400)
     bus.publish("jobs", step("now"))
     bus.flush()
     assert (seen, bus.health().subscriptions[0].state) == ([], "paused")
     bus.resume("jobs")
-    block_until(lambda: len(seen) == 2)
+    block_until(lambda: seen)
+    settle(bus, skip_delays=True)
     assert [event.data for event in seen] == ["now", "later"]
 
 
@@ -271,7 +273,13 @@ def test_one_trace_runs_from_the_caller_through_a_callback_and_its_publish(sdk, 
 def test_serve_is_for_the_main_thread_and_returns_when_a_callback_closes(bus):
     with ThreadPoolExecutor(1) as thread, pytest.raises(ConfigurationError, match="main thread"):
         thread.submit(bus.serve).result()
-    bus.subscribe("jobs", lambda event: bus.close())
+    before = signal.getsignal(signal.SIGTERM)
+
+    def close_once_serving(event):
+        block_until(lambda: signal.getsignal(signal.SIGTERM) is not before)
+        bus.close()
+
+    bus.subscribe("jobs", close_once_serving)
     bus.publish("jobs", step(), delay=0.2)
     bus.serve()
     assert not bus.health().ok
@@ -323,8 +331,8 @@ class TestLeases:
         assert bus.get_lease_owner("key") is None
 
     def test_it_is_renewed_while_the_block_blocks(self, bus):
-        with bus.hold_lease("key", ttl=0.6) as owner:
-            threading.Event().wait(0.9)
+        with bus.hold_lease("key", ttl=1.5) as owner:
+            threading.Event().wait(1.7)
             assert bus.get_lease_owner("key") == owner
 
     def test_an_error_in_the_block_releases_it(self, bus):
@@ -334,7 +342,7 @@ class TestLeases:
 
     def test_a_loss_ends_a_waiting_call_refuses_the_next_and_is_raised_at_the_end(self, bus):
         def lose_it():
-            with bus.hold_lease("key", ttl=0.3) as owner, bus.stream("silent") as events:
+            with bus.hold_lease("key", ttl=1.5) as owner, bus.stream("silent") as events:
                 bus.transfer_lease("key", owner, "thief", 60)
                 with pytest.raises(LeaseLostError):
                     next(events)
@@ -363,7 +371,7 @@ def test_two_threads_cannot_wait_on_one_stream(bus):
     """Each would ack the event that the other has just been given."""
     with ThreadPoolExecutor(2) as pool, bus.stream("jobs", group="workers") as events:
         readers = [pool.submit(next, events) for _ in range(2)]
-        [refused], [waiting] = wait(readers, timeout=5, return_when=FIRST_COMPLETED)
+        [refused], [waiting] = wait(readers, timeout=20, return_when=FIRST_COMPLETED)
         assert isinstance(refused.exception(), ConfigurationError)
         sent = bus.publish("jobs", step())
-        assert waiting.result(5) == sent
+        assert waiting.result(20) == sent

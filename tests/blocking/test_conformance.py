@@ -13,6 +13,7 @@ from gcp_pubsub.callback import Shape, finish
 from gcp_pubsub.testing import PubSubContract
 from gcp_pubsub.threads import InThread, run_in_thread
 from tests.support.backends import CAPABILITIES
+from tests.support.waiting import block_until
 
 MEANINGLESS = {
     "test_a_callback_is_cancelled_at_the_timeout": "Python cannot stop a thread",
@@ -78,7 +79,10 @@ class Through(PubSub):
         await self._call(self.sync.flush)
 
     async def aclose(self, timeout=None):
-        await self._call(self.sync.close, timeout)
+        closing = asyncio.ensure_future(self._call(self.sync.close, timeout))
+        await asyncio.sleep(0)
+        block_until(lambda: not self.health().ok)  # the suite counts on closing to begin at once, and a thread may lag
+        await closing
 
     def health(self):
         with ThreadPoolExecutor(1) as thread:

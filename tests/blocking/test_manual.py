@@ -10,7 +10,7 @@ import pytest
 
 from gcp_pubsub import connect_sync
 from tests.push.support import ACCOUNT, ENDPOINT, KeyServer, envelope, token
-from tests.support.waiting import block_until
+from tests.support.waiting import block_until, catches_sigterm
 from tests.test_docs import blocks_of
 
 DJANGO = {
@@ -63,6 +63,7 @@ def test_django_publishes_from_a_view_and_consumes_in_a_command(run, serve, tmp_
         worker, client = run("django", "work"), serve("django.core.wsgi:get_wsgi_application()")
         assert [client.post("/", data={"sku": sku}).status_code for sku in "abc"] == [202] * 3
         block_until(lambda: database.execute("select sum(shipped) from shop_order").fetchall() == [(3,)], timeout=60)
+    block_until(lambda: catches_sigterm(worker.process))
     worker.process.terminate()
     assert worker.finish() == ""
 

@@ -12,6 +12,7 @@ from gcp_pubsub import ConfigurationError, NotFoundError, connect_sync
 from tests.blocking.conftest import step
 from tests.double import Service
 from tests.push.support import KeyServer
+from tests.support.waiting import block_until, catches_sigterm
 
 PRELUDE = """
 import atexit, os, signal, sys, threading, time
@@ -19,6 +20,8 @@ from gcp_pubsub import connect_sync
 bus = connect_sync(sys.argv[1])
 EVENT = {"type": "step", "run_id": "run"}
 """
+PATIENT = "close_timeout=600"
+"""An exit that waited for anything would outlast its test."""
 
 
 @pytest.fixture
@@ -56,10 +59,9 @@ def after_the_main_thread():
 atexit.register(lambda: print(bus.publish("jobs", EVENT | {"data": "atexit"}).data))
 threading.Thread(target=after_the_main_thread).start()
 """,
-        url,
+        f"{url}&{PATIENT}",
     )
-    script.wait_for("atexit")
-    assert script.finish(timeout=4) == "atexit\n"
+    assert script.finish() == "atexit\n"
     assert backlog(url, 2) == ["thread", "atexit"]
 
 
@@ -90,13 +92,14 @@ def work(event):
 
 bus.subscribe("jobs", work, group="workers")
 bus.init("results")
-threading.Timer(0.1, bus.publish_many, ["jobs", [EVENT | {"data": n} for n in range(3)]]).start()
+bus.publish_many("jobs", [EVENT | {"data": n} for n in range(3)])
 bus.serve()
 print(signal.getsignal(signal.SIGTERM) is signal.SIG_DFL)
 """,
         gcp_url,
     )
     worker.wait_for("started")
+    block_until(lambda: catches_sigterm(worker.process))
     worker.process.send_signal(number)
     assert worker.finish().splitlines() == ["started 0", "finished 0", "True"]
     assert backlog(gcp_url, 2) == [1, 2]
@@ -126,7 +129,7 @@ BLOCKED = {
     "publish": "bus.publish('jobs', EVENT)",
     "stream": "next(bus.stream('jobs').__enter__())",
     "lease": "bus.acquire_lease('key', 'other', 600); bus.hold_lease('key').__enter__()",
-    "close": "bus.subscribe('a', lambda e: time.sleep(3)); bus.publish('a', EVENT); time.sleep(0.05); bus.close()",
+    "close": "bus.subscribe('a', hang); bus.publish('a', EVENT); hanging.wait(); bus.close()",
 }
 
 
@@ -135,7 +138,8 @@ def test_ctrl_c_ends_a_blocked_call_within_a_second(run, service, call):
     code = f"""
 bus.init("jobs")
 interrupt = threading.Timer(0.3, lambda: (sent.append(time.monotonic()), os.kill(os.getpid(), signal.SIGINT)))
-sent = []
+sent, hanging = [], threading.Event()
+hang = lambda event: (hanging.set(), time.sleep(600))
 try:
     interrupt.start()
     {BLOCKED[call]}
@@ -143,11 +147,12 @@ except KeyboardInterrupt:
     print(time.monotonic() - sent[0])
 """
     with service.faults.stall("Publish"):
-        script = run(code, f"gcp://p?emulator_host={service.host}" if call == "publish" else "memory://")
+        url = f"gcp://p?emulator_host={service.host}&publish_timeout=600&" if call == "publish" else "memory://?"
+        script = run(code, url + PATIENT)
         script.wait_for("\n")
         assert float(script.output) < 1
         if call != "close":  # which the exit takes up again
-            script.finish(timeout=4)
+            script.finish()
 
 
 @pytest.mark.parametrize(
@@ -215,6 +220,8 @@ import multiprocessing, warnings
 warnings.simplefilter("ignore", DeprecationWarning)
 
 def work(event):
+    while signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:  # until the main thread serves
+        time.sleep(0.01)
     child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[600])
     child.start()
     child.terminate()

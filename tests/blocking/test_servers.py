@@ -42,14 +42,15 @@ def address(listener):
 @pytest.fixture
 def gunicorn(start, listener, gcp_url):
     def run(*arguments, **keywords):
-        bind = ["--bind", f"fd://{listener.fileno()}", "--workers", 2]
+        bind = ["--bind", f"fd://{listener.fileno()}", "--workers", 2, "--config", "booted.py"]
         return start("-m", "gunicorn", *bind, *arguments, pass_fds=[listener.fileno()], PUBSUB_URL=gcp_url, **keywords)
 
     return run
 
 
 def publish_through(url, received):
-    with httpx.Client(trust_env=False, timeout=40) as client, ThreadPoolExecutor(6) as threads:
+    limits = httpx.Limits(max_keepalive_connections=0)  # the server may close an idle one just as it is reused
+    with httpx.Client(trust_env=False, timeout=40, limits=limits) as client, ThreadPoolExecutor(6) as threads:
         responses = list(threads.map(lambda run: client.get(url, params={"run": run}), range(24)))
     confirmed = {response.raise_for_status().text for response in responses}
     block_until(lambda: {event.id for event in received} >= confirmed)
@@ -65,6 +66,7 @@ def test_gunicorn(gunicorn, listener, received, workers, loading):
     server = gunicorn(*WORKERS[workers], *preload, "web:app", PUBLISH_AT_IMPORT="1" if "publish" in loading else "")
     publish_through(address(listener), received)
     assert httpx.get(f"{address(listener)}/echo", trust_env=False, timeout=40).text == "True"
+    server.wait_for("worker is ready", 2)
     server.process.terminate()
     assert "Traceback" not in server.finish(timeout=15)
     assert sum(event.type == "started" for event in received) == ("publish" in loading)

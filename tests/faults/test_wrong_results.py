@@ -20,7 +20,7 @@ from gcp_pubsub import (
     UnixSocketPubSub,
     with_caching,
 )
-from gcp_pubsub.testing.contract.listeners import Listener, explode
+from gcp_pubsub.testing.contract.listeners import Flaky, Listener
 from gcp_pubsub.testing.contract.rig import GROUP, TICK
 from tests.support.backends import BARE, on, step
 from tests.support.servers import RedisServer
@@ -29,7 +29,7 @@ from tests.support.servers import RedisServer
 @on(*BARE)
 async def test_deploys_during_a_retry_delay_neither_cut_it_short_nor_use_up_attempts(rig):
     policy = RetryPolicy(max_attempts=3, min_delay=0.9)
-    failing = await rig.subscribe(Listener(explode), group=GROUP, retry=policy)
+    failing = await rig.subscribe(Flaky(), group=GROUP, retry=policy)  # deploys that are slow outlast the delay
     await rig.publish(1, 2)
     await rig.until(lambda: rig.health().retried, "the nack")
     for _ in range(3):
@@ -37,9 +37,11 @@ async def test_deploys_during_a_retry_delay_neither_cut_it_short_nor_use_up_atte
         await rig.subscribe(failing, group=GROUP, retry=policy)
     await rig.bus.unsubscribe(rig.topic, failing)
     heir = await rig.subscribe(Listener(), group=GROUP, retry=policy)
-    await rig.expect(heir, [1, 2])
-    assert failing.data == [1]
-    assert heir.times[0] - failing.times[0] >= 0.85
+    await rig.calls(3, failing, heir)
+    await rig.fence(heir)
+    assert failing.data + heir.data == [1, 1, 2]
+    first, second, _ = failing.times + heir.times
+    assert second - first >= 0.85
 
 
 @on("redis", "google")

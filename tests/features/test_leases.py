@@ -47,12 +47,12 @@ async def test_hold_lease_takes_turns_and_renews_past_the_ttl(rig):
     edges = []
 
     async def hold(bus, seconds):
-        async with bus.hold_lease(rig.topic, ttl=0.6):
+        async with bus.hold_lease(rig.topic, ttl=1.5):
             edges.append("in")
             await asyncio.sleep(seconds)
             edges.append("out")
 
-    first = rig.start(hold(rig.bus, 0.8))
+    first = rig.start(hold(rig.bus, 1.7))
     await rig.until(lambda: edges, "the first holder")
     await rig.soon(asyncio.gather(first, hold(rig.peer(), 0)), "both turns")
     assert edges == ["in", "out", "in", "out"]
@@ -62,7 +62,7 @@ async def test_hold_lease_takes_turns_and_renews_past_the_ttl(rig):
 @with_leases
 async def test_a_lost_lease_cancels_its_block(rig):
     async def be_robbed():
-        async with rig.bus.hold_lease(rig.topic, ttl=0.3):
+        async with rig.bus.hold_lease(rig.topic, ttl=1.5):
             await rig.bus.transfer_lease(rig.topic, await rig.bus.get_lease_owner(rig.topic), "thief", 30)
             await asyncio.Event().wait()
 

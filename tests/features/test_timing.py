@@ -43,7 +43,11 @@ async def test_retry_counts_as_an_attempt(rig):
 async def test_retry_holds_when_its_worker_leaves(rig):
     await rig.bus.init(rig.topic, GROUP)
     bus = rig.peer()
-    first = await rig.subscribe(Listener(retry_first(0.6)), bus=bus, group=GROUP)
+
+    def busy(event):  # every time, since a slow worker may still be there for the retry
+        raise Retry(after=0.6)
+
+    first = await rig.subscribe(Listener(busy), bus=bus, group=GROUP)
     await rig.publish(1)
     await rig.until(lambda: rig.health(bus).retried, "the nack")
     await (bus.unsubscribe(rig.topic, first) if bus is rig.bus else bus.aclose())
@@ -63,14 +67,16 @@ async def test_a_delayed_event_joins_its_run_at_its_time_and_a_far_one_holds_up_
     listeners = [await rig.subscribe(Listener(), bus=bus, group=group) for group in (GROUP, None)]
     await bus.publish(rig.topic, step("far"), delay=6 * DAY)
     began = time.monotonic()
-    late = await bus.publish(rig.topic, step("late"), delay=0.7, attributes={"region": "eu"})
-    await bus.publish(rig.topic, step("soon"), at=datetime.now(UTC) + timedelta(seconds=0.4))
-    await bus.publish(rig.topic, step("now"))
+    late, *_ = await asyncio.gather(  # together, or a slow publish would use up the gaps between their times
+        bus.publish(rig.topic, step("late"), delay=1.5, attributes={"region": "eu"}),
+        bus.publish(rig.topic, step("soon"), at=datetime.now(UTC) + timedelta(seconds=0.8)),
+        bus.publish(rig.topic, step("now")),
+    )
     await rig.soon(bus.flush(), "flush, which waits for no delay")
     for listener in listeners:
         await rig.expect(listener, ["now", "soon", "late"], bus=bus)
-        assert listener.times[1] - began >= 0.4
-        assert listener.times[2] - began >= 0.7
+        assert listener.times[1] - began >= 0.8
+        assert listener.times[2] - began >= 1.5
         assert (listener.events[2].id, listener.events[2].attributes) == (late.id, {"region": "eu"})
     if rig.backend == "redis":
         assert [event.index for event in listeners[0].events] == [0, 1, 2]

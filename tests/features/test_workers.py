@@ -198,7 +198,7 @@ async def test_on_dead_letter_may_redrive_its_own_letter(rig):
 
 
 async def test_a_stream_and_a_batch_wait_while_paused(rig):
-    batched = await rig.subscribe(Listener(), group="batched", batch=BatchOptions(max_size=3))
+    batched = await rig.subscribe(Listener(), group="batched", batch=BatchOptions(max_size=3, max_wait=3600))
     async with rig.bus.stream(rig.topic, group=GROUP) as events:
         await rig.publish(1, 2)
         assert (await rig.soon(anext(events), "the stream")).data == 1

@@ -47,7 +47,7 @@ async def test_of_100_acks_only_the_one_refused_for_good_raises(service, make_bu
     passing = [service.faults.fail_acks(when=carrying(n)) for n in (8, 50)]
     await bus.subscribe("jobs", worker, group="workers", concurrency=100)
     await asyncio.gather(*(bus.publish("jobs", step(n, f"run-{n}")) for n in range(100)))
-    await until(lambda: len(worker.confirmed) == 99)
+    await until(lambda: len(worker.confirmed) == 99 and worker.refused)
     assert worker.refused == [7]
     assert [fault.hits for fault in passing] == [1, 1]
     service.expire_leases()

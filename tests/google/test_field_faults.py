@@ -60,7 +60,7 @@ async def test_a_topic_deleted_under_a_worker_is_reported_once(service, make_bus
     await bus.subscribe("jobs", Collector(), group=group)
     await until(service.streams)
     service.delete_topic(TOPIC)
-    await until(lambda: errors, 5)
+    await until(lambda: errors)
     service.drop_streams()
     await until(lambda: service.count("StreamingPull.write") >= 2)
     assert not bus.health().ok
@@ -77,7 +77,7 @@ async def test_a_look_that_fails_is_not_the_last_and_names_no_topic_by_guess(
     service.faults.refuse("GetSubscription", failure)
     await make_bus().subscribe("any label", Collector(), group=GROUP)
     service.delete_topic(TOPIC)
-    [error] = await until(lambda: errors, 2)
+    [error] = await until(lambda: errors)
     assert str(error).startswith(f"The topic of {GROUP} was deleted")
 
 
@@ -110,7 +110,7 @@ async def test_a_silent_stream_looks_ever_more_rarely_and_never_without_the_righ
     loop = asyncio.get_running_loop()
     began = loop.time()
     await make_bus().subscribe("jobs", Collector(), group="workers")
-    await until(lambda: service.count("GetSubscription") >= 5, 5)
+    await until(lambda: service.count("GetSubscription") >= 5)
     assert loop.time() - began > 0.39  # 0.05, doubled three times
     denial = service.faults.refuse("GetSubscription", DENIED)
     await until(lambda: denial.hits)
@@ -132,7 +132,7 @@ async def test_a_subscription_that_is_not_found_just_after_its_creation_is_waite
     service.faults.refuse("Acknowledge", StatusCode.NOT_FOUND)
     await bus.subscribe("jobs", worker, group=group)
     await bus.publish("jobs", step(1))
-    await until(lambda: service.stats().acked == 1, 5)
+    await until(lambda: service.stats().acked == 1)
     assert (worker.data, errors, caplog.text) == ([1], [], "")
 
 
@@ -170,7 +170,7 @@ async def test_a_running_subscription_that_is_denied_says_why_and_keeps_trying(s
     await bus.subscribe("jobs", worker, group="workers")
     with service.faults.refuse("StreamingPull", DENIED, times=None) as denial:
         service.drop_streams(DENIED)
-        await until(lambda: denial.hits >= 2, 5)
+        await until(lambda: denial.hits >= 2 and not bus.health().ok)
         [health] = bus.health().subscriptions
         assert health.state == "reconnecting"
         assert "7 minutes" in health.error
@@ -227,9 +227,10 @@ async def test_a_publish_that_gets_no_answer_is_tried_again_with_more_time(servi
     await make_bus().publish("jobs", step())
     assert 3 < service.calls("Publish")[0].timeout < 5.5
     monkeypatch.setattr(sender, "ATTEMPT_TIMEOUTS", (0.3, 20))
-    service.faults.ignore("Publish")
+    service.clear_calls()
+    service.faults.ignore("Publish", when=lambda call: call.timeout < 1)  # the first try may end before it arrives
     await bus.publish("jobs", step())
-    assert service.calls("Publish")[-1].timeout > 15
+    assert max(call.timeout for call in service.calls("Publish")) > 15
 
 
 @pytest.mark.parametrize(

@@ -220,7 +220,7 @@ async def test_cloudevents_go_both_ways_with_the_official_package(emulated_bus, 
         headers, body = write(CloudEvent({"type": "placed", "source": "/shop", "id": write.__name__}, {"sku": 7}))
         google.publisher.publish(f"{google.project}/topics/orders", body, **headers).result()
     await worker.has(2)
-    assert [(e.id, e.type, e.extra["source"], e.data) for e in worker.events] == [
+    assert sorted((e.id, e.type, e.extra["source"], e.data) for e in worker.events) == [
         (mode, "placed", "/shop", {"sku": 7}) for mode in ("to_binary", "to_structured")
     ]
 
@@ -252,6 +252,7 @@ async def test_a_retry_delay_and_its_runs_order_hold_across_a_change_of_worker(e
     began = now()
     await first.publish_many("jobs", [step(n) for n in range(3)])
     await until(lambda: first.health().subscriptions[0].retried)
+    await until(lambda: first.health().subscriptions[0].received >= 3)  # the emulator gives the heir the rest at once
     await first.aclose()
     await emulated_bus().subscribe("jobs", heir, group="workers")
     await until(lambda: heir.data)

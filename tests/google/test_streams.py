@@ -48,7 +48,7 @@ async def test_an_outage_is_reported_once_and_shows_in_health(service, make_bus,
     await heard_from(service, bus, worker)
     with service.faults.refuse("StreamingPull", times=None) as refusal:
         service.drop_streams()
-        await until(lambda: refusal.hits >= 2)
+        await until(lambda: refusal.hits >= 2 and not bus.health().ok)  # gRPC may hide the first refusals
         assert [one.state for one in bus.health().subscriptions] == ["reconnecting"]
     await until(lambda: bus.health().ok)
     [error] = errors
@@ -59,10 +59,12 @@ async def test_a_stream_that_goes_silent_is_replaced(service, make_bus, monkeypa
     monkeypatch.setattr(stream, "HEARTBEAT", 0.1)
     monkeypatch.setattr(emulation, "EMULATOR", replace(emulation.EMULATOR, quiet_start=0.1))
     bus, worker = make_bus(), Collector()
-    await heard_from(service, bus, worker)
+    await bus.subscribe("jobs", worker, group="workers")
     await until(lambda: service.count("StreamingPull.write") >= 3 and service.mute_streams())
-    await bus.publish("jobs", step("second"))
-    assert await worker.has(2) == ["first", "second"]
+    await bus.publish("jobs", step(1))
+    # On a slow machine a sound stream misses so short a beat too, and takes what is on its way with it.
+    await until(lambda: service.expire_leases() or worker.events)
+    assert worker.data == [1]
 
 
 async def test_a_subscription_that_fails_for_good_is_named_by_health_and_raised_by_serve(

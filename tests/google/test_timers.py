@@ -147,16 +147,19 @@ async def test_a_worker_that_leaves_gives_its_timers_to_the_next(service, timed_
     await first.publish("jobs", step(), delay=12)
     await until(lambda: put_off(service))
     await first.unsubscribe("jobs", worker)
-    await until(lambda: not service.streams())
-    assert (service.stats(TIMERS).backlog, service.stats(TIMERS).outstanding) == (1, 0)
+    await until(lambda: not service.streams() and not service.stats(TIMERS).outstanding)
+    assert (service.stats(TIMERS).backlog, service.stats(TIMERS).expired) == (1, 0)
 
 
-async def test_a_held_timer_that_comes_again_fires_once(service, timed_bus):
-    bus, worker = timed_bus(), Collector()
+async def test_a_held_timer_that_comes_again_fires_once(service, timed_bus, monkeypatch):
+    bus, worker, now = timed_bus(), Collector(), time.time()
     await bus.subscribe("jobs", worker, group="workers")
-    await bus.publish("jobs", step(), delay=0.5)
-    await until(lambda: put_off(service))
-    service.expire_leases(TIMERS)
+    with monkeypatch.context() as patch:
+        patch.setattr(clock, "time", SimpleNamespace(time=lambda: now))  # nothing falls due meanwhile
+        await bus.publish("jobs", step(), delay=0.1)
+        await until(lambda: put_off(service))
+        service.expire_leases(TIMERS)
+        await until(lambda: put_off(service) >= 2)
     await until(lambda: worker.events and not service.stats().backlog)
     assert bus.health().subscriptions[0].skipped == 0
 

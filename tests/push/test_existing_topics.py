@@ -93,7 +93,7 @@ def test_storage_notifications(team, run):
     team.provide("uploads", "thumbnails")
     team.publish("uploads", b"", {"eventType": "OBJECT_DELETE", "objectId": "dog.png"})
     team.publish("uploads", b'{"size": "512"}', {"eventType": "OBJECT_FINALIZE", "objectId": "cat.png"})
-    assert run("thumbnails", "resizing cat.png 512") == "resizing cat.png 512\n"
+    assert run("thumbnails", "resizing cat.png 512\n") == "resizing cat.png 512\n"
 
 
 def test_we_read_what_googles_client_publishes(team, run):

@@ -44,7 +44,8 @@ def service(**settings):
 
 @pytest.fixture
 async def client():
-    async with httpx.AsyncClient(timeout=60, trust_env=False) as client:
+    limits = httpx.Limits(max_keepalive_connections=0)  # the server may close an idle one just as it is reused
+    async with httpx.AsyncClient(timeout=60, trust_env=False, limits=limits) as client:
         yield client
 
 

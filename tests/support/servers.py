@@ -10,7 +10,9 @@ from tests.support.waiting import block_until
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
+    """Return a port that Linux gives to nobody else for a minute. A server that sets SO_REUSEADDR can bind it."""
+    with socket.create_server(("127.0.0.1", 0)) as probe, socket.create_connection(probe.getsockname()):
+        probe.accept()[0].close()  # the side that closes first lingers in TIME_WAIT
         return probe.getsockname()[1]
 
 

@@ -2,7 +2,10 @@
 
 import asyncio
 import inspect
+import re
+import signal
 import time
+from pathlib import Path
 
 POLL_INTERVAL = 0.01
 
@@ -29,3 +32,12 @@ def block_until(condition, timeout=20):
         assert time.monotonic() < deadline, f"the condition was still {result!r} after {timeout} s"
         time.sleep(POLL_INTERVAL)
     return result
+
+
+def catches_sigterm(process):
+    """Whether a process has installed its handler, which may be after its first callback. Only Linux can tell."""
+    status = Path(f"/proc/{process.pid}/status")
+    if not status.exists():
+        return True
+    [caught] = re.findall(r"SigCgt:\s*(\w+)", status.read_text())
+    return bool(int(caught, 16) >> (signal.SIGTERM - 1) & 1)
