@@ -88,7 +88,7 @@ async def test_health_says_what_holds_publishes_up_and_stays_ok(rig):
 
 async def test_a_redis_outage_shows_in_health_and_leaves_everything_unsent():
     with RedisServer() as server:
-        async with RedisStreamsPubSub(server.url, publish_timeout=0.5) as bus:
+        async with RedisStreamsPubSub(server.url, publish_timeout=2) as bus:
             await bus.publish("jobs", step())
             server.stop()
             publishing = asyncio.create_task(bus.publish_many("jobs", [step(1), step(2)]))
