@@ -137,7 +137,7 @@ def test_a_message_that_the_emulator_repeats_behind_a_later_one_takes_its_key_ba
     first, second, third, other = arrival(1, 1), arrival(2, 2), arrival(3, 3), arrival(4, 4, "other")
     assert rewinder.sort_out([first, second]) == ([first, second], [])
     assert rewinder.with_followers([first.ack_id]) == [first.ack_id, second.ack_id]
-    assert rewinder.sort_out([third]) == ([third], [])
+    assert rewinder.sort_out([third]) == ([], [])
     assert rewinder.sort_out([again := arrival(5, 1), other]) == ([other], [again.ack_id, third.ack_id])
     in_order = [arrival(6, 1), arrival(7, 2), arrival(8, 3)]
     assert rewinder.sort_out(in_order) == (in_order, [])

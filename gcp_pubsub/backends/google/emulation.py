@@ -1,11 +1,15 @@
 """How the emulator differs from the service, and what makes up for that."""
 
+import time
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ...errors import PubSubError, UnavailableError
 from .protos import Proto
+
+RETURN = 5.0
+"""For how many seconds a released message is expected here again. Another worker may have got it."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,8 @@ class Rewinder:
         """The ordering key and the message's number, by ack id."""
         self._blameless: Counter[tuple[str, int] | None] = Counter()
         """How often a message went back only for another's sake, which is no attempt of its own."""
+        self._awaited: dict[str, tuple[int, float]] = {}
+        """By key, the first message that went back, and until when it is expected here again."""
 
     def sort_out(self, arrivals: Iterable[Proto]) -> tuple[list[Proto], list[str]]:
         """Return the arrivals to deliver, and the ack ids to release: all of each key that has come out of order."""
@@ -62,19 +68,24 @@ class Rewinder:
         newest: dict[str, int] = {}
         for key, number in self._outstanding.values():
             newest[key] = max(number, newest.get(key, 0))
-        overtaken = []
+        overtaken, early = [], []
         for arrival in arrivals:
             key = arrival.message.ordering_key
             if key and arrival.ack_id.startswith("projects/"):  # as the official emulator's do
                 number = int(arrival.message.message_id)
                 self._outstanding[arrival.ack_id] = key, number
                 arrival.delivery_attempt = max(1, arrival.delivery_attempt - self._blameless[key, number])
+                awaited, until = self._awaited.get(key, (number, 0.0))
+                if number > awaited and time.monotonic() < until:
+                    early.append(arrival.ack_id)  # it goes back when the earlier ones come, or its lease ends
+                else:
+                    self._awaited.pop(key, None)
                 if number < newest.get(key, 0):
                     overtaken.append(arrival.ack_id)
                 newest[key] = max(number, newest.get(key, 0))
         self._blameless.update(self._outstanding[ack_id] for ack_id in overtaken)
         released = self.with_followers(overtaken) if overtaken else []
-        gone = set(released)
+        gone = {*released, *early}
         return [arrival for arrival in arrivals if arrival.ack_id not in gone], released
 
     def with_followers(self, ack_ids: Sequence[str]) -> list[str]:
@@ -82,6 +93,7 @@ class Rewinder:
         first: dict[str, int] = {}
         for key, number in filter(None, map(self._outstanding.get, ack_ids)):
             first[key] = min(number, first.get(key, number))
+        self._awaited |= {key: (number, time.monotonic() + RETURN) for key, number in first.items()}
         later = [i for i, (key, number) in self._outstanding.items() if key in first and number >= first[key]]
         self._blameless.update(self._outstanding[ack_id] for ack_id in set(later).difference(ack_ids))
         for ack_id in later:
