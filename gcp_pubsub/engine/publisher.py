@@ -29,6 +29,9 @@ UNORDERED_REQUESTS = 4
 PACE = 0.001
 """Each turn of the loop starts one request, and one more for each time that it took this many seconds."""
 
+LONE_REQUESTS = 8
+"""A turn starts this many instead of one while waiting gathers nothing, as when each event has a run of its own."""
+
 MAX_REQUESTS = 256
 """Every request counts as at least this fraction of the byte cap, which so caps their number too."""
 
@@ -188,7 +191,8 @@ class Publisher(Generic[Payload, Result]):
         """Send one request. The next lines start on the loop's next turn, so that a busy loop sends fuller requests."""
         self._starting -= 1
         if self._ready and not self._starting:
-            self._start(1 + int((monotonic() - self._started_at) / PACE))
+            least = LONE_REQUESTS if len(line.queue) == 1 else 1
+            self._start(least + int((monotonic() - self._started_at) / PACE))
         batch = self._next_batch(line.queue)
         line.sending[id(batch)], line.ready = batch, False
         self._line_up(line)

@@ -109,18 +109,18 @@ async def test_publishes_wait_at_the_byte_cap_and_no_state_is_kept_for_a_run():
     assert wire.publisher._lines() == []
 
 
-@pytest.mark.parametrize(("turn", "started"), [(0, 3), (0.0105, 23)])
+@pytest.mark.parametrize(("turn", "each", "started"), [(0, 2, 3), (0.0105, 2, 23), (0, 1, 17)])
 @virtual
-async def test_destinations_take_turns_and_a_slow_loop_starts_more_at_once(monkeypatch, turn, started):
+async def test_destinations_take_turns_and_a_slow_loop_or_lone_events_start_more(monkeypatch, turn, each, started):
     clock = itertools.count(0, turn)
     monkeypatch.setattr(publisher, "monotonic", lambda: next(clock))
     wire = Wire()
-    outcomes = [wire.send(n, key=n) for n in range(100)]
+    outcomes = [wire.send(n, key=n) for n in range(100) for _ in range(each)]
     await steps(3)
     assert len(wire.requests) == started
     outcomes.append(wire.send("late", key=99))
     await asyncio.gather(*outcomes)
-    assert wire.requests[-1] == [99, "late"]
+    assert wire.requests[-1] == [99] * each + ["late"]
 
 
 @virtual
