@@ -5,7 +5,7 @@ import gc
 import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
 
@@ -18,6 +18,7 @@ MAX_DEPTH = 128
 """The deepest nesting, the event's own object included. Any reader's stack can take it."""
 
 _TOO_DEEP = f"The event nests deeper than {MAX_DEPTH} levels, or contains itself. Flatten its data."
+_MISFITS = (RecursionError, TypeError, ValueError, OverflowError, msgspec.EncodeError)
 _SQUARE = bytes.maketrans(b"{}", b"[]")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _PLAIN = frozenset({dict, list, tuple, str, int, float, bool, type(None), datetime})
@@ -52,23 +53,33 @@ def dump(value: object) -> bytes:
     """Return `value` as JSON of any size, or raise `InvalidEventError` with the cause."""
     try:
         return _encode(value)
-    except RecursionError:
-        raise InvalidEventError(_TOO_DEEP) from None
-    except UnicodeError:
-        raise InvalidEventError("The event holds a string with a lone surrogate. Send valid Unicode.") from None
-    except (TypeError, ValueError, OverflowError, msgspec.EncodeError) as error:
-        raise InvalidEventError(f"The event cannot be encoded: {error}. Send JSON data.") from error
+    except _MISFITS as error:
+        _refuse(error)
 
 
 def encode(value: object) -> bytes:
     """Return `value` as JSON that may travel, or raise `InvalidEventError` with the cause."""
-    payload = dump(value)
+    try:
+        payload = _encode(value)
+    except _MISFITS as error:
+        _refuse(error)
     size = len(payload)
+    if size <= 2 * MAX_DEPTH:
+        return payload
     if size > MAX_BYTES:
         raise too_large(size)
-    if size > 2 * MAX_DEPTH and _many_brackets(payload) and not _plainly_shallow(value) and _too_deep(payload):
+    brackets = size - len(payload.replace(b"{", b"").replace(b"[", b""))  # which is quicker than `count`
+    if brackets > MAX_DEPTH and not _plainly_shallow(value) and _too_deep(payload):
         raise InvalidEventError(_TOO_DEEP)
     return payload
+
+
+def _refuse(error: Exception) -> NoReturn:
+    if isinstance(error, RecursionError):
+        raise InvalidEventError(_TOO_DEEP) from None
+    if isinstance(error, UnicodeError):
+        raise InvalidEventError("The event holds a string with a lone surrogate. Send valid Unicode.") from None
+    raise InvalidEventError(f"The event cannot be encoded: {error}. Send JSON data.") from error
 
 
 def too_large(size: int) -> InvalidEventError:
@@ -101,11 +112,6 @@ def mend(text: bytes) -> bytes:
     masked = text.replace(b"\\\\", b"\0\0").decode("latin-1")
     mended, count = _LONE_SURROGATE.subn(r"\\ufffd", masked)
     return mended.replace("\0", "\\").encode("latin-1") if count else text
-
-
-def _many_brackets(payload: bytes) -> bool:
-    """Whether there are enough of them to nest too deeply. `replace` finds them sooner than `count` does."""
-    return len(payload) - len(payload.replace(b"{", b"").replace(b"[", b"")) > MAX_DEPTH
 
 
 def _plainly_shallow(value: object) -> bool:
