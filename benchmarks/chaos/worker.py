@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import signal
 import sys
 import threading
 import time
@@ -83,6 +84,12 @@ def say_ready() -> None:
     print("ready", flush=True)
 
 
+def say_ready_once_serving() -> None:
+    while signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+        time.sleep(0.01)
+    say_ready()
+
+
 async def work(orders: Orders) -> None:
     bus, steps = gcp_pubsub.connect(orders.url, **BUS_OPTIONS), Steps(orders)
     for format in orders.formats:
@@ -95,7 +102,7 @@ def work_blocking(orders: Orders) -> None:
     bus, steps = gcp_pubsub.connect_sync(orders.url, **BUS_OPTIONS), Steps(orders)
     for format in orders.formats:
         bus.subscribe(TOPICS[format], steps.blocking, format=format, concurrency=16, **GROUP_OPTIONS)
-    threading.Timer(0.1, say_ready).start()
+    threading.Thread(target=say_ready_once_serving, daemon=True).start()
     bus.serve()
 
 

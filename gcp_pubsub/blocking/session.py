@@ -134,7 +134,8 @@ class Session:
 
     async def until_stopped(self) -> None:
         """Wait for a close, or raise the failure that ends a worker."""
-        await getattr(self.bus, "_until_stopped", self._over.wait)()
+        if self._closing is None:  # a signal may have come first
+            await getattr(self.bus, "_until_stopped", self._over.wait)()
 
     async def health(self) -> Health:
         health: Health = self.member("health")()

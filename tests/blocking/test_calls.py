@@ -21,6 +21,7 @@ from gcp_pubsub import (
     connect,
     connect_sync,
 )
+from gcp_pubsub.blocking import lease
 from gcp_pubsub.event import Event
 from gcp_pubsub.testing import settle
 from tests.blocking.conftest import cached, our_threads, step
@@ -309,6 +310,18 @@ class TestStreams:
                 with pytest.raises(KeyboardInterrupt):
                     next(events)
             assert [next(events).data, next(events).data] == [1, 2]
+
+
+def test_serve_returns_if_a_signal_has_closed_the_bus_before_it_waits(bus, monkeypatch):
+    def signalled_first(work):
+        monkeypatch.undo()
+        signal.raise_signal(signal.SIGTERM)
+        block_until(lambda: bus._sessions.current().closed)
+        return work
+
+    monkeypatch.setattr(lease, "guarded", signalled_first)
+    bus.serve()
+    assert not bus.health().ok
 
 
 class TestLeases:
