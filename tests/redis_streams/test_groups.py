@@ -4,11 +4,12 @@ import asyncio
 import random
 import sys
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
-from gcp_pubsub import ConfigurationError, UnavailableError
+from gcp_pubsub import ConfigurationError, Reject, UnavailableError
 from gcp_pubsub.backends.redis import scripts, worker
 from gcp_pubsub.backends.redis.client import Client
 from gcp_pubsub.testing.contract.listeners import Flaky, Listener
@@ -229,3 +230,84 @@ async def test_a_group_that_began_at_latest_misses_nothing_of_a_topic_cleared_in
     await publish(other, topic, [1])
     await until(lambda: 1 in listener.data)
     assert listener.data == [0, 1]
+
+
+async def test_a_worker_that_was_cut_off_does_not_come_back_beside_another_filter(make_bus, topic, errors, monkeypatch):
+    run, cut_off = Client.run, True
+
+    async def unless_cut_off(self, script, keys, args=()):
+        if cut_off and any('"eu"' in str(arg) for arg in args):
+            raise UnavailableError("Cut off.")
+        return await run(self, script, keys, args)
+
+    async def joined():
+        with suppress(ConfigurationError):
+            return await listen(new, topic, heir, group="g", filter={"region": "us"})
+
+    old, new, heir = make_bus(lease=0.3), make_bus(), Listener()
+    await listen(old, topic, group="g", filter={"region": "eu"})
+    monkeypatch.setattr(Client, "run", unless_cut_off)
+    await until(joined)
+    cut_off = False
+    await until(lambda: any(isinstance(error, ConfigurationError) and "one filter" in str(error) for error in errors))
+    await new.publish_many(topic, [{"type": "step", "run_id": str(n)} for n in range(20)], attributes={"region": "us"})
+    await calls(20, heir)
+    assert [(one.state, one.skipped) for one in old.health().subscriptions] == [("failed", 0)]
+
+
+@pytest.mark.parametrize("last", ["skipped", "parked"])
+async def test_a_run_stays_with_its_worker_when_settling_its_last_event_fails_once(
+    make_bus, topic, redis, stream, monkeypatch, last
+):
+    run, failed = Client.run, []
+
+    async def fail_once(self, script, keys, args=()):
+        if not failed and {"ack", "prepare_to_park"}.intersection(args):
+            failed.append(script)
+            raise UnavailableError("Not sent.")
+        return await run(self, script, keys, args)
+
+    async def only_the_first_is_pending():
+        return failed and (await redis.xpending(stream, "g"))["pending"] == 1
+
+    async def send(data, run_id="run", region="eu"):
+        await bus.publish(topic, {"type": "step", "run_id": run_id, "data": data}, attributes={"region": region})
+
+    monkeypatch.setattr(Client, "run", fail_once)
+    bus, options = make_bus(), {"group": "g", "filter": {"region": "eu"}}
+    busy = await listen(bus, topic, stuck(), **options)
+    await send(0)
+    await calls(1, busy)
+    if last == "skipped":
+        await send(1, region="us")
+    else:
+        await redis.xadd(stream, {"event": "not json", "run": "run", "attributes": '{"region":"eu"}'})
+    await until(only_the_first_is_pending)
+    await bus.pause()
+    rival = await listen(make_bus(), topic, **options)
+    await send(2)
+    await send(3, "other")
+    await until(lambda: 3 in rival.data)
+    assert rival.data == [3]
+    busy.go.set()
+    await until(lambda: 2 in rival.data)
+
+
+async def test_workers_share_redriven_messages_that_have_no_key(make_bus, topic, redis, stream, monkeypatch):
+    def reject(event):
+        raise Reject
+
+    async def all_parked():
+        return len(await bus.dead_letters(topic, "g")) == 10
+
+    monkeypatch.setattr(worker, "PATIENCE_WITH_OTHERS", 60)
+    bus = make_bus()
+    await bus.subscribe(topic, reject, group="g", format="json")
+    await bus.publish_many(topic, [{"data": number} for number in range(10)], format="json")
+    await until(all_parked)
+    await bus.unsubscribe(topic, reject)
+    await present(redis, stream, 0)
+    workers = [await listen(make_bus(), topic, stuck(), group="g", format="json") for _ in range(2)]
+    await bus.redrive(topic, "g")
+    await calls(10, *workers)
+    assert [len(one.events) for one in workers] == [5, 5]

@@ -48,6 +48,8 @@ class WorkerFeed(StreamFeed):
         self._polite_until = math.inf
         self._unacked: dict[str, None] = {}
         """Acks that have failed go with the next, as an entry's id is good for ever."""
+        self._new_tails: list[str] = []
+        """What those acks have made the last held entry of a run."""
         self._holdings = Holdings(context.window)
         self._stuck: list[str] = []
         self._trials = Trials(spec.retry)
@@ -59,15 +61,18 @@ class WorkerFeed(StreamFeed):
             # A group that has vanished during a pause is owed all that was published since.
             reply = await self._run(scripts.JOIN, "earliest" if self._joined else self._spec.start)
         server, epoch, theirs = reply
-        if theirs.decode() != (ours := self._filter):
-            raise ConfigurationError(
-                f"The workers of {self._spec} share one filter. Theirs is {theirs.decode()}, and this one's is {ours}. "
-                "Stop them first (one that was killed counts until its lease ends), or use another group."
-            )
+        self._check_filter(theirs.decode())
         if not self._joined:  # or else the next fetch tells what a restart has lost meanwhile
             self._server, self._epoch = server, epoch
         self._joined, self._stopped = True, False
         self._holdings.clear()
+
+    def _check_filter(self, theirs: str) -> None:
+        if theirs != self._filter:
+            raise ConfigurationError(
+                f"The workers of {self._spec} share one filter. Theirs is {theirs}, and this one's is {self._filter}. "
+                "Stop them first (one that was killed counts until its lease ends), or use another group."
+            )
 
     async def receive(self, max_messages: int, max_bytes: int) -> Sequence[Message]:
         """In a backlog, Redis builds one third of the window while the second is handled and the third is acked."""
@@ -95,7 +100,8 @@ class WorkerFeed(StreamFeed):
         self._turn += 1
         if reply is None:
             return [], 0
-        server, epoch, forgotten, page, more, held_back, self._after, pause, trial = reply
+        server, epoch, forgotten, page, more, held_back, self._after, pause, trial, theirs = reply
+        self._check_filter(theirs.decode())
         self._note_server(server, epoch, forgotten)
         now = self._clock()
         messages = entries.unpack(page, self._spec.format, self._stamp)
@@ -132,8 +138,10 @@ class WorkerFeed(StreamFeed):
 
     async def ack(self, receipts: Sequence[str]) -> None:
         self._unacked.update(dict.fromkeys(receipts))
-        await self._settle("ack", self._ids(self._unacked), self._ids(self._holdings.remove(receipts)))
+        self._new_tails += self._holdings.remove(receipts)
+        await self._settle("ack", self._ids(self._unacked), self._ids(self._new_tails))
         self._unacked.clear()
+        self._new_tails.clear()
         if self._stuck or self._trials.suspects:
             self._trials.settled(receipts)
             self._listener.ring()

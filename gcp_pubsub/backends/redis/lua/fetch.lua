@@ -10,15 +10,16 @@ local this_server = server()
 local forgotten = this_server ~= known_server and forgot(known_epoch, seen)
 local given, held_back, trial = {}, false, {}
 local next_timer = fire_timers()
+local group_filter = redis.call('HGET', turns, 'filter') or filter -- it may have changed while this worker was cut off
 
 local function reply(more, after, pause)
   return {
     last_seek, lost, this_server, redis.call('HGET', log, 'epoch') or '', forgotten and 1 or 0, packed_page(),
-    more and 1 or 0, held_back and 1 or 0, after, math.min(pause, next_timer), trial,
+    more and 1 or 0, held_back and 1 or 0, after, math.min(pause, next_timer), trial, group_filter,
   }
 end
 
-if last_seek ~= known_seek then return reply(true, seen, 0) end
+if last_seek ~= known_seek or group_filter ~= filter then return reply(true, seen, 0) end
 local state = find_group(group)
 if not state then
   -- A cleared topic stays away until someone publishes to it.

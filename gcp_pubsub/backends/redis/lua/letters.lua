@@ -39,6 +39,7 @@ function actions.redrive(...)
     if letter then
       if not find_group(group) then create_group(group, '0', describe().removed) end
       local fields, entry = record(letter[2]), {}
+      if fields.run == '' then fields.run = nil end -- how a letter says that its message had no key
       for _, name in ipairs({ 'event', 'index', 'run', 'attributes', 'id' }) do
         if fields[name] then entry[#entry + 1], entry[#entry + 2] = name, fields[name] end
       end
