@@ -33,6 +33,9 @@ SLOW_REFUSAL = 15.0
 MASKED_ENDS = 5
 """How many streams in a row may end without their reason before that is trouble. The next one usually tells it."""
 
+HUSH = 0.25
+"""For how many seconds the stream after such a one holds back its first ping, which would hide the reason again."""
+
 HALF_CLOSE = 0.7
 """For how many seconds a stopping stream is read. A cancelled one would go on taking messages for a while."""
 
@@ -137,7 +140,7 @@ class PullStream:
         outage = False
         masked = 0
         while not self._stopping:
-            problem = await self._pull()
+            problem = await self._pull(hushed=masked > 0)
             if self._winding_up:
                 continue
             was_accepted, self._accepted = self._accepted, False
@@ -193,11 +196,14 @@ class PullStream:
                 self._listener.trouble(error)
                 await asyncio.sleep(1)
 
-    async def _pull(self) -> PubSubError:
+    async def _pull(self, *, hushed: bool) -> PubSubError:
         """Read one stream, and return why it ended."""
         requests = self._requests = asyncio.Queue()
         requests.put_nowait(self._opening)
-        requests.put_nowait(_Request())
+        if hushed:
+            self._runtime.loop.call_later(HUSH, requests.put_nowait, _Request())
+        else:
+            requests.put_nowait(_Request())
         self._write_acks(list(self._acks))
         self._opened_at = time.time()
         self._winding_up = False
