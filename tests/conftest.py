@@ -10,7 +10,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-import hypothesis
+import hypothesis.strategies
 import pytest
 import pytest_asyncio
 
@@ -54,6 +54,7 @@ def pytest_configure(config):
 
 def pytest_collection_finish():
     """Keep the modules and the tests themselves out of full collections, which would stall a test for too long."""
+    hypothesis.find(hypothesis.strategies.booleans(), bool)  # its first run asks the collector about its own objects
     gc.collect()
     gc.freeze()
 
