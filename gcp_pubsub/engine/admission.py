@@ -145,7 +145,7 @@ class Admission:
         if (
             head.stage is AWAY
             and head.timer is not None
-            and head.timer.when() > runtime.loop.time() + KEEP_PLACE_OVERTAKEN
+            and head.timer.when > runtime.loop.time() + KEEP_PLACE_OVERTAKEN
         ):
             head.set_timer(runtime, KEEP_PLACE_OVERTAKEN, self._dispatcher.stop_expecting)
 

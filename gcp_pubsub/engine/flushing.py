@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from functools import partial
 
 from .held import ACKING, PARKING, RETRYING, WAITING, Held, calling, next_seq
+from .member import Member
 from .subscription import Subscription
 
 RETRY_HORIZON = 1.0
@@ -43,13 +44,17 @@ class _Wait:
         self._records = [*(held for member in members for held in member.running), *subscription.ledger.held.values()]
         now = next_seq()
         for member in subscription.members:
-            if member.gate is not None:
-                member.gate.force(now)
+            self._release_batch(member, now)
 
     async def finish(self) -> None:
         for held in self._records:
             if self._pending(held):
                 await self._progress.until(partial(self._over, held))
+
+    def _release_batch(self, member: Member, through: int) -> None:
+        """In a pause this would only cut a batch short after it."""
+        if member.gate is not None and not self._dispatcher.paused:
+            member.gate.force(through)
 
     def _over(self, held: Held) -> bool:
         return not self._pending(held)
@@ -60,8 +65,8 @@ class _Wait:
             return False  # its ack was refused, and may be waiting for that of the very callback that is flushing
         if held.task is not None:
             return not (self._in_callback and held.flushing)
-        if held.stage is WAITING and held.member is not None and held.member.gate is not None:
-            held.member.gate.force(held.seq)  # it may have come to this member since the flush began
+        if held.stage is WAITING and held.member is not None:
+            self._release_batch(held.member, held.seq)  # it may have come to this member since the flush began
         if held.stage is WAITING:
             member, head = held.member, held.head
             if member is None or member.stalled(flushers_wait=self._in_callback):
@@ -69,5 +74,5 @@ class _Wait:
             return head is held or self._pending(head)
         if held.stage is RETRYING and held.timer is not None:
             horizon = self._horizons.setdefault(held, asyncio.get_running_loop().time() + self._horizon)
-            return held.timer.when() <= horizon and not self._dispatcher.releasing.via_broker(held)
+            return held.timer.when <= horizon and not self._dispatcher.releasing.via_broker(held)
         return held.stage is ACKING or held.stage is PARKING

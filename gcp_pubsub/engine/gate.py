@@ -1,12 +1,12 @@
 """Runs a member's batch policy against the clock."""
 
-import asyncio
 import math
 from collections.abc import Callable
 
 from ..errors import CallbackError
 from ..options import BatchOptions
 from ..runtime.failures import caused
+from ..runtime.tasks import Alarm
 from .batch import Batch, BatchPolicy
 from .held import Held
 from .scope import Scope
@@ -22,7 +22,7 @@ class Gate:
         self._loop = scope.runtime.loop
         self._idle = idle
         self._release = release
-        self._timer: asyncio.TimerHandle | None = None
+        self._timer: Alarm | None = None
         self._checking = False
         self.policy = BatchPolicy(options, durable=scope.feed.terms.window is not None, complain=self._complain)
 
@@ -54,11 +54,10 @@ class Gate:
 
     def _wake_at(self, due: float) -> None:
         if self._timer is not None:
-            if self._timer.when() == due:
+            if self._timer.when == due:
                 return
             self._timer.cancel()
-        context = self._scope.runtime.context
-        self._timer = None if due == math.inf else self._loop.call_at(due, self._ring, context=context)
+        self._timer = None if due == math.inf else self._scope.runtime.at(due, self._ring)
 
     def _ring(self) -> None:
         self._timer = None

@@ -23,7 +23,7 @@ from msgspec import Struct
 
 from ..errors import AckError
 from ..event import Event
-from ..runtime.tasks import Runtime
+from ..runtime.tasks import Alarm, Runtime
 from ..transport import Message
 
 
@@ -93,7 +93,7 @@ class Held(Struct, eq=False, gc=False):
     called_at: float = 0.0
     ruling: Ruling | None = None
     flushing: int = 0
-    timer: asyncio.TimerHandle | None = None
+    timer: Alarm | None = None
 
     failed: bool = False
     """Whether its own failure, and not another's, is why it is with the broker."""

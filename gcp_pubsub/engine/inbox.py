@@ -6,6 +6,7 @@ from typing import Protocol
 
 from ..errors import PubSubError
 from ..runtime.failures import about
+from ..runtime.tasks import Alarm
 from ..stream import QUEUE_EVENTS
 from ..transport import Message, Window
 from .admission import Admission
@@ -46,7 +47,7 @@ class SubscriptionInbox:
         self._renewal = Renewal(scope, self.dispatcher.receipts.renew, blocked)
         self.admission = Admission(scope, settings, self.dispatcher, self._repeats, self._renewal, self.gap)
         self.stalls = Stalls(scope, self.dispatcher.roster)
-        self._timer: asyncio.TimerHandle | None = None
+        self._timer: Alarm | None = None
         self._ticking = False
 
     def put(self, messages: Sequence[Message]) -> None:

@@ -44,8 +44,8 @@ class Releasing:
         now = self._scope.runtime.loop.time()
         key = held.message.key or held.event.run_id
         not_before = self._delayed.get(key, now)
-        if held.stage is RETRYING and held.timer is not None and held.timer.when() > max(now, not_before):
-            not_before = held.timer.when()
+        if held.stage is RETRYING and held.timer is not None and held.timer.when > max(now, not_before):
+            not_before = held.timer.when
             if self._scope.spec.ordered or self._scope.feed.terms.withholds_runs:
                 self._delayed[key] = not_before
         elif key in self._delayed and held.event is NO_EVENT:  # it was not admitted, and must not be back first

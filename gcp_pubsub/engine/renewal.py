@@ -1,8 +1,8 @@
 """Keeps the receipts of held messages alive, with one timer."""
 
-import asyncio
 from collections.abc import Callable
 
+from ..runtime.tasks import Alarm
 from .held import AWAY, Held
 from .scope import Scope
 
@@ -18,12 +18,12 @@ class Renewal:
         self._loop = scope.runtime.loop
         self._renew = renew
         self._blocked = blocked
-        self._timer: asyncio.TimerHandle | None = None
+        self._timer: Alarm | None = None
 
     def first(self, now: float) -> float:
         """Return the `renew_at` of a lease that arrives now, and see that it is kept."""
         due = now + FIRST_RENEWAL
-        if self._timer is None or self._timer.when() > due:
+        if self._timer is None or self._timer.when > due:
             self._wake_at(due)
         return due
 
@@ -33,7 +33,7 @@ class Renewal:
 
     def _wake_at(self, due: float) -> None:
         self.stop()
-        self._timer = self._loop.call_at(due, self._ring, due, context=self._scope.runtime.context)
+        self._timer = self._scope.runtime.at(due, self._ring, due)
 
     def _ring(self, planned: float) -> None:
         self._timer = None

@@ -7,7 +7,7 @@ import os
 import weakref
 from collections.abc import Callable, Coroutine
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from ..callback import finish, logger
 from ..errors import ClosedError, ConfigurationError, PubSubError, UnavailableError
@@ -31,6 +31,13 @@ def _disown_all() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_disown_all)
+
+
+class Alarm(NamedTuple):
+    """A timer that knows its time on every loop. uvloop's own does not, if that is less than a millisecond away."""
+
+    when: float
+    cancel: Callable[[], None]
 
 
 class Runtime:
@@ -102,8 +109,12 @@ class Runtime:
             raise ClosedError("The bus was closed during this call.")
         return task.result()
 
-    def later(self, delay: float, action: Callable[..., object], *arguments: object) -> asyncio.TimerHandle:
-        return self.loop.call_later(delay, action, *arguments, context=self.context)
+    def later(self, delay: float, action: Callable[..., object], *arguments: object) -> Alarm:
+        handle = self.loop.call_later(delay, action, *arguments, context=self.context)
+        return Alarm(self.loop.time() + delay, handle.cancel)
+
+    def at(self, when: float, action: Callable[..., object], *arguments: object) -> Alarm:
+        return Alarm(when, self.loop.call_at(when, action, *arguments, context=self.context).cancel)
 
     def report(self, error: PubSubError) -> None:
         """Hand a background failure to `on_error`. Never raises."""

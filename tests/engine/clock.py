@@ -22,6 +22,15 @@ class _Selector(selectors.SelectSelector):
         return []
 
 
+class _Handle:
+    """All that uvloop's has, for a time less than a millisecond away: it cannot tell `when`."""
+
+    _source_traceback = None  # which `call_later` reads
+
+    def __init__(self, handle):
+        self.cancel = handle.cancel
+
+
 class VirtualLoop(asyncio.SelectorEventLoop):
     """It does no I/O, so threads and signals need a real loop."""
 
@@ -37,6 +46,9 @@ class VirtualLoop(asyncio.SelectorEventLoop):
     def call_later(self, delay, callback, *args, context=None):
         self._clock.now += 1e-9  # as on a real clock, equal delays end in the order in which they began
         return super().call_later(delay, callback, *args, context=context)
+
+    def call_at(self, when, callback, *args, context=None):
+        return _Handle(super().call_at(when, callback, *args, context=context))
 
     def block(self, seconds):
         """Let time pass as it does while a callback keeps the loop to itself."""

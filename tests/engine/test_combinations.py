@@ -99,6 +99,24 @@ async def test_what_piles_up_in_a_pause_does_not_overflow_a_batch(rig, group):
         assert step.data == list(range(51))
 
 
+@pytest.mark.parametrize("group", ["g", None])
+@virtual
+async def test_a_flush_in_a_pause_cuts_no_later_batch_short(rig, group):
+    step = Recorder()
+    async with rig.bus as bus:
+        await bus.subscribe("t", step, group=group, batch=BatchOptions(max_size=2, max_wait=3600))
+        await send(bus, 1)
+        await asyncio.sleep(1)
+        await bus.pause()
+        await bus.flush()
+        await bus.resume()
+        await asyncio.sleep(1)
+        assert step.data == []
+        await send(bus, 2)
+        await asyncio.sleep(1)
+        assert step.data == [1, 2]
+
+
 @virtual
 async def test_a_batch_overflows_again_once_it_has_caught_up_after_a_pause():
     async with EventEmitterPubSub() as bus:

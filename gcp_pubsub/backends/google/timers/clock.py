@@ -9,6 +9,7 @@ from collections import defaultdict
 
 from ....errors import InvalidEventError, PubSubError, UnavailableError
 from ....runtime.failures import caused
+from ....runtime.tasks import Alarm
 from ....runtime.waiting import Signal
 from ....transport import Message
 from .. import receipts
@@ -51,7 +52,7 @@ class Clock:
         self._firing: set[str] = set()
         self._renewing: asyncio.Task[None] | None = None
         self._waiting_bytes = self._firing_bytes = 0
-        self._alarm: asyncio.TimerHandle | None = None
+        self._alarm: Alarm | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._progress = Signal()
         self._quiet_until = -math.inf
@@ -111,10 +112,10 @@ class Clock:
         if not self._waiting or self._stopped:
             return
         when = self._host.loop.time() + max(least, self._waiting[0].due - time.time())
-        if self._alarm is None or when < self._alarm.when():
+        if self._alarm is None or when < self._alarm.when:
             if self._alarm is not None:
                 self._alarm.cancel()
-            self._alarm = self._host.loop.call_at(when, self._ring)
+            self._alarm = Alarm(when, self._host.loop.call_at(when, self._ring).cancel)
 
     def _ring(self) -> None:
         self._alarm = None
