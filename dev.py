@@ -8,7 +8,7 @@ python3 dev.py bench [args]            set up and run the benchmarks
 python3 dev.py matrix [legs] [pytest args]
                                        test in fresh environments; the legs, by default all, are
                                        oldest (Python 3.11), newest (Python), lowest (dependency versions),
-                                       3.12 (SyncBus), and the conformance suite with eager (tasks) and on uvloop
+                                       3.12 (SyncBus), and every backend's tests with eager (tasks) and on uvloop
 """
 
 from __future__ import annotations
@@ -39,13 +39,14 @@ class Leg(NamedTuple):
     tests: tuple[str, ...] = ()
 
 
+ON_EVERY_BACKEND = ("tests/conformance", "tests/features", "tests/faults")
 LEGS = {
     "oldest": Leg("python-oldest"),
     "newest": Leg("python-newest"),
     "lowest": Leg("python-oldest", "lowest-direct"),
     "3.12": Leg("python-3.12", tests=("tests/blocking",)),  # which alone starts no thread once a program is exiting
-    "eager": Leg("python-newest", tests=("tests/conformance", "--loop=eager")),
-    "uvloop": Leg("python-newest", requirements=("uvloop",), tests=("tests/conformance", "--loop=uvloop")),
+    "eager": Leg("python-newest", tests=(*ON_EVERY_BACKEND, "--loop=eager")),
+    "uvloop": Leg("python-newest", requirements=("uvloop",), tests=(*ON_EVERY_BACKEND, "--loop=uvloop")),
 }
 
 
