@@ -6,6 +6,7 @@ import pytest
 from redis.asyncio import Redis
 
 from gcp_pubsub import Reject, UnavailableError
+from gcp_pubsub.backends.redis.client import Client, Script
 from gcp_pubsub.testing.contract.listeners import Listener
 from tests.redis_streams.steps import calls, gaps, listen, publish, stuck
 from tests.support.servers import RedisServer
@@ -92,6 +93,22 @@ async def test_a_running_event_that_redis_forgot_is_still_parked(server, make_bu
     restarted.set()
     reader = make_bus(server.url)
     assert [letter.id for letter in await until(lambda: reader.dead_letters("t", "g"))] == [event.id]
+
+
+async def test_a_call_that_crosses_the_hanging_up_on_a_replica_may_be_tried_again(server):
+    async def call(turns):
+        for _ in range(50):
+            with pytest.raises(UnavailableError):
+                await client.run(write, [])
+            for _ in range(turns):
+                await asyncio.sleep(0)
+
+    client, write = Client(server.url), Script("return redis.call('SET', 'a', 1)")
+    with RedisServer("--repl-diskless-sync-delay", 600) as primary:
+        await client.run(write, [])
+        await client.redis.execute_command("REPLICAOF", "127.0.0.1", primary.port)
+        await asyncio.gather(*map(call, range(8)))
+        await client.close()
 
 
 async def test_a_publish_waits_out_a_spell_as_a_replica(server, make_bus, errors):

@@ -138,7 +138,8 @@ class Client:
             )
         if isinstance(error, _SILENT) and not (self._answered or isinstance(error, exceptions.BusyLoadingError)):
             return Unreachable(f"{self.name} cannot be reached ({detail}). Check the URL, and that Redis runs.")
-        if isinstance(error, _PASSING) or detail.startswith(("BUSY ", "MISCONF", "NOREPLICAS")):
+        closing = type(error) is exceptions.RedisError  # from redis-py 6, for a connection that is being hung up
+        if closing or isinstance(error, _PASSING) or detail.startswith(("BUSY ", "MISCONF", "NOREPLICAS")):
             return UnavailableError(f"{self.name} is unavailable ({detail}). Check that it runs and can be reached.")
         if "WRONGTYPE" in detail:
             return ConfigurationError(f"A key on {self.name} holds other data than ours. Choose another key_prefix.")
