@@ -3,6 +3,7 @@ import os
 import signal
 
 import pytest
+from grpc import StatusCode
 
 from gcp_pubsub import connect
 from tests.cli.conftest import PROJECT
@@ -70,6 +71,13 @@ async def test_a_full_pipe_does_not_block_ctrl_c_and_a_topic_in_use_stays(cli, s
         await until(lambda: pipe.read(1))
         assert (await cli.stop(tail)).status == 0
     assert (list(service.topics()), service.subscriptions()) == ([f"{PROJECT}/topics/orders"], {})
+
+
+async def test_a_topic_that_it_made_may_be_deleted_just_before_it_does_so(cli, service, double_url):
+    tail = await cli.tail("orders", url=double_url)
+    service.faults.refuse("DeleteTopic", StatusCode.NOT_FOUND)
+    result = await cli.stop(tail)
+    assert (service.count("DeleteTopic"), result.err) == (1, "")
 
 
 async def test_it_ends_when_its_topic_is_cleared(cli, service, double_url):

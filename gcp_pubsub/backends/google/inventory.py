@@ -152,7 +152,8 @@ class Project:
         now = await self.topic(seen.name)
         if now is None or now.labels != seen.labels or await self.resources.attached(seen.name):
             return False
-        await self.resources.delete_topic(seen.name)
+        with contextlib.suppress(NotFoundError):  # another has deleted it since that look
+            await self.resources.delete_topic(seen.name)
         return True
 
     @contextlib.asynccontextmanager
