@@ -200,7 +200,7 @@ class Engine:
         members = [member for s in self.all() for member in (*s.members, *s.departed)]
         suspects = [member for member in members if member.running or member.worked_at >= since]
         logger.warning(
-            "The event loop was blocked for %.0f s, so leases on %s may have lapsed and its events may come twice. "
+            "The event loop was blocked for %.1f s, so leases on %s may have lapsed and its events may come twice. "
             "Callbacks at the time: %s. Run blocking code with in_thread.",
             self.runtime.loop.time() - since,
             subscription,

@@ -64,7 +64,7 @@ async def test_an_event_whose_lease_lapsed_while_the_loop_was_blocked_does_not_s
         await rig.until(lambda: rig.health(bus).held == 20, "the rest to wait")
         if rig.backend == "google":  # whose shortest lease is too long to sit out, so both clocks jump
             rig.service.mute_streams()
-            jumps.append(61)
+        jumps.append(options.get("lease", 61))  # a worker counts from the arrival, a little later than its broker
         with ThreadPoolExecutor() as elsewhere:
             elsewhere.submit(asyncio.run, take_over()).result()
         if renews_first:
