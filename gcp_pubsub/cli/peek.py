@@ -63,11 +63,11 @@ async def _look(feed: Feed, limit: int, patience: float) -> list[Message]:
     """Return the first messages that wait. However it ends, all that was taken is given back."""
     tray = _Tray(limit)
     try:
-        await feed.start(tray)
         try:
+            await feed.start(tray)
             await tray.fill(patience, polled=isinstance(feed, PollingFeed))
         finally:
-            await feed.stop()
+            await feed.stop()  # even after half a start, or it would take again what is released
     finally:
         try:
             if lent := [message for message in tray.taken if message.receipt is not None]:

@@ -2,6 +2,8 @@ import asyncio
 import base64
 import signal
 
+import pytest
+
 from gcp_pubsub import connect
 from gcp_pubsub.cli import peek
 from gcp_pubsub.transport import Message, PollingFeed
@@ -75,12 +77,19 @@ async def test_a_slow_broker_does_not_pass_for_an_empty_one(monkeypatch):
     assert [message.body for message in await peek._look(Slow(), 10, 0.001)] == [b"1", b"2"]
 
 
-async def test_ctrl_c_gives_back_what_it_took(cli, service, double_url):
+@pytest.mark.parametrize(
+    "patience",
+    [
+        "from gcp_pubsub.cli import peek; peek._QUIET = peek._FIRST_FROM_GOOGLE = 600",
+        "import asyncio, gcp_pubsub.backends.google.stream as s; s.PullStream.accepted = lambda *_: asyncio.sleep(600)",
+    ],
+    ids=["looking", "starting"],
+)
+async def test_ctrl_c_gives_back_what_it_took(cli, service, double_url, patience):
     handled = []
     async with connect(double_url) as bus:
         await bus.init("orders", "workers")
-        patient = patched("from gcp_pubsub.cli import peek; peek._QUIET = peek._FIRST_FROM_GOOGLE = 600")
-        process = await cli.start("peek", *GROUP, url=double_url, program=patient)
+        process = await cli.start("peek", *GROUP, url=double_url, program=patched(patience))
         await bus.publish("orders", {"type": "a", "run_id": "r"})
         await until(lambda: service.stats(SUBSCRIPTION).delivered)
         assert (await cli.stop(process, signal.SIGINT)).status == 130
