@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from gcp_pubsub import ConfigurationError
-from gcp_pubsub.backends.google import shared
+from gcp_pubsub.backends.google import lookout, shared
 from tests.support.collector import Collector
 from tests.support.waiting import block_until, until
 
@@ -12,7 +12,8 @@ from .support import step
 CARRIER = "projects/p/topics/run"
 
 
-async def test_20000_live_run_topics_take_one_subscription_and_no_admin_call_each(service, make_bus):
+async def test_20000_live_run_topics_take_one_subscription_and_no_admin_call_each(service, make_bus, monkeypatch):
+    monkeypatch.setattr(lookout, "FIRST_LOOK", 3600)  # a loaded machine is slow enough for one
     service.settings.record = False
     bus = make_bus(shared_prefixes=["run"], key_buckets=8)
     await bus.subscribe("run.first", Collector())

@@ -68,7 +68,9 @@ class Runs(Subject):
                 await go.wait()
 
         worker = await rig.subscribe(Listener(step), group=GROUP, retry=RetryPolicy(None, 60))
-        await asyncio.gather(*(rig.publish(n, run=run) for run in ("hanging", "failing") for n in range(_FOLLOWERS)))
+        for run in ("hanging", "failing"):
+            for first in range(0, _FOLLOWERS, 100):  # in parts, since each publish has a time limit
+                await asyncio.gather(*(rig.publish(n, run=run) for n in range(first, first + 100)))
         healthy = [f"healthy-{n}" for n in range(8)]
         await asyncio.gather(*(rig.publish(run, run=run) for run in healthy))
         await rig.until(lambda: len(worker.finished) >= len(healthy), "the other runs", worker)
