@@ -51,7 +51,14 @@ LEGS = {
 
 
 def activated(venv: Path) -> dict[str, str]:
-    return {**os.environ, "VIRTUAL_ENV": str(venv), "PATH": f"{venv / 'bin'}{os.pathsep}{os.environ.get('PATH', '')}"}
+    return {
+        **os.environ,
+        "VIRTUAL_ENV": str(venv),
+        "PATH": f"{venv / 'bin'}{os.pathsep}{os.environ.get('PATH', '')}",
+        # Many images turn bytecode off, and each process that a test starts then takes twice as long.
+        "PYTHONDONTWRITEBYTECODE": "",
+        "PYTHONPYCACHEPREFIX": str(venv / "pycache"),
+    }
 
 
 def run(*command: str | Path, venv: Path = VENV) -> bool:
