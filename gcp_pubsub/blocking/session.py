@@ -66,6 +66,8 @@ class Session:
             portal = hold(self)
             self._move_on_error(portal)
             self._portal = portal
+            if self.closed:  # by another thread, whose release may have come before this hold
+                portal.release(self)
         return self._portal
 
     def call(self, work: Callable[[], Awaitable[T]]) -> T:

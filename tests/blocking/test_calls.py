@@ -21,7 +21,7 @@ from gcp_pubsub import (
     connect,
     connect_sync,
 )
-from gcp_pubsub.blocking import lease
+from gcp_pubsub.blocking import lease, portal, session
 from gcp_pubsub.event import Event
 from gcp_pubsub.testing import settle
 from tests.blocking.conftest import cached, our_threads, step
@@ -177,6 +177,19 @@ def test_calls_that_race_with_a_close_return_or_raise():
             bus.close()
             for publisher in publishers:
                 publisher.result(20)
+
+
+def test_a_first_call_that_a_close_overtakes_leaves_no_loop(monkeypatch):
+    def hold_after_a_close(holder):
+        monkeypatch.setattr(session, "hold", portal.hold)
+        bus.close()
+        return portal.hold(holder)
+
+    bus = connect_sync("memory://")
+    monkeypatch.setattr(session, "hold", hold_after_a_close)
+    with pytest.raises(ClosedError):
+        bus.publish("jobs", step())
+    assert portal.hold_if_running(bus) is None
 
 
 def test_it_takes_a_custom_backend_and_refuses_what_that_lacks():
